@@ -1,0 +1,6 @@
+#pragma once
+
+#include "sumexp/error.hpp"
+#include "sumexp/losses.hpp"
+#include "sumexp/softmax.hpp"
+#include "sumexp/tensor.hpp"

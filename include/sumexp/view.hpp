@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "sumexp/device.hpp"
+#include "sumexp/dims.hpp"
+#include "sumexp/dtype.hpp"
+
+namespace sumexp {
+
+// A strided array in memory that somebody else owns. Strides count elements, and may be negative or zero.
+class View {
+ public:
+  // Throws for a negative size, sizes or strides that overflow, or a pointer not aligned to its element.
+  View(void* data, DType dtype, const Dims& shape, const Dims& strides, Device device = cpu(), bool writable = true);
+
+  // A pointer to const gives a read-only view.
+  template <class T>
+  View(T* data, const Dims& shape, const Dims& strides, Device device = cpu())
+      : View(const_cast<std::remove_const_t<T>*>(data), dtype_of<T>, shape, strides, device, !std::is_const_v<T>) {}
+
+  // Dense, in C order.
+  template <class T>
+  View(T* data, const Dims& shape, Device device = cpu()) : View(data, shape, c_strides(shape), device) {}
+
+  static Dims c_strides(const Dims& shape);
+
+  [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] const Dims& shape() const { return shape_; }
+  [[nodiscard]] const Dims& strides() const { return strides_; }
+  [[nodiscard]] bool writable() const { return writable_; }
+  [[nodiscard]] int rank() const { return shape_.size(); }
+  [[nodiscard]] std::int64_t size() const { return shape_.product(); }
+
+  // True when a dimension longer than 1 has stride 0.
+  [[nodiscard]] bool broadcasted() const;
+
+  // The same memory under another layout, starting `offset` elements further on.
+  [[nodiscard]] View restrided(const Dims& shape, const Dims& strides, std::int64_t offset = 0) const;
+
+ private:
+  void* data_;
+  Dims shape_;
+  Dims strides_;
+  Device device_;
+  DType dtype_;
+  bool writable_;
+};
+
+}  // namespace sumexp

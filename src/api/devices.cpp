@@ -1,0 +1,25 @@
+#include "api/devices.hpp"
+
+#include "core/fail.hpp"
+#include "cpu/memory.hpp"
+#include "cuda/memory.hpp"
+
+namespace sumexp {
+
+#if !SUMEXP_HAS_CUDA
+int cuda_device_count() { return 0; }
+#endif
+
+void check_available(Device device) {
+  if (!kHasCuda && device.is_cuda()) fail(ErrorKind::runtime, "this build has no CUDA, so it cannot use ", device);
+}
+
+Tensor allocate(const Dims& shape, const Dims& strides, DType dtype, Device device, const Context& context) {
+  check_available(device);
+  if constexpr (kHasCuda) {
+    if (device.is_cuda()) return allocate_with(gpu::allocate_bytes, shape, strides, dtype, device, context);
+  }
+  return allocate_with(host::allocate_bytes, shape, strides, dtype, device, context);
+}
+
+}  // namespace sumexp

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "ops/total.hpp"
+
+namespace sumexp::ops {
+
+// Emits the gradient.
+struct LogSumExp : LogTotalOp {
+  static constexpr int kResults = 1;
+  static constexpr bool kHasMasks = true;
+
+  template <class V>
+  struct Row {
+    V results[kResults];
+    V factor;
+  };
+
+  template <class V>
+  SUMEXP_INLINE static Row<V> finish(const State<LogSumExp, V>& state, const RowInputs<V>& inputs,
+                                     const Constants<V>& constants) {
+    const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
+    return {{fma(state.peaks()[0], inputs.scaling.scale, SplitTotal::log(state.sums()))},
+            times_or_zero(inverse, inputs.upstream * inputs.scaling.slope())};
+  }
+
+  template <class V>
+  SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
+    return place.weight[0] * row.factor * place.cap_slope;
+  }
+};
+
+}  // namespace sumexp::ops

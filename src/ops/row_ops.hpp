@@ -1,0 +1,34 @@
+#pragma once
+
+#include "ops/cross_entropy.hpp"
+#include "ops/kl_divergence.hpp"
+#include "ops/logsumexp.hpp"
+#include "ops/softmax.hpp"
+#include "ops/softmax_backward.hpp"
+#include "ops/sum.hpp"
+#include "ops/token_entropy.hpp"
+
+namespace sumexp::ops {
+
+// Calls `visitor(Op{})` with the struct that defines `op`.
+template <class Visitor>
+SUMEXP_INLINE decltype(auto) visit(RowOp op, Visitor&& visitor) {
+  switch (op) {
+    case RowOp::softmax: return visitor(Softmax{});
+    case RowOp::log_softmax: return visitor(LogSoftmax{});
+    case RowOp::softmax_backward: return visitor(SoftmaxBackward{});
+    case RowOp::log_softmax_backward: return visitor(LogSoftmaxBackward{});
+    case RowOp::logsumexp: return visitor(LogSumExp{});
+    case RowOp::cross_entropy: return visitor(CrossEntropy{});
+    case RowOp::soft_cross_entropy: return visitor(SoftCrossEntropy{});
+    case RowOp::token_entropy: return visitor(TokenEntropy{});
+    case RowOp::kl_divergence: return visitor(KlDivergence{});
+    default: return visitor(Sum{});
+  }
+}
+
+SUMEXP_INLINE int state_fields(RowOp op) {
+  return visit(op, []<class Op>(Op) { return Op::kPeaks + Op::kSums; });
+}
+
+}  // namespace sumexp::ops

@@ -1,0 +1,15 @@
+#pragma once
+
+namespace sumexp::plan {
+
+// What the planner knows of a GPU.
+struct DeviceLimits {
+  int multiprocessors;
+  int threads_per_multiprocessor;
+  int shared_bytes_per_multiprocessor;
+  int shared_bytes_per_block;
+  int l2_bytes;
+  bool has_sm90_features;  // bulk copies, clusters and dependent launches, in the chip and in this build's code for it
+};
+
+}  // namespace sumexp::plan
