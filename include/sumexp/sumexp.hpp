@@ -1,5 +1,6 @@
 #pragma once
 
+#include "sumexp/cpu.hpp"
 #include "sumexp/error.hpp"
 #include "sumexp/losses.hpp"
 #include "sumexp/softmax.hpp"

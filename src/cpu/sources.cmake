@@ -1,2 +1,28 @@
+include(CpuDependencies)
+
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
 target_sources(sumexp PRIVATE ${cpu_sources})
+target_link_libraries(sumexp PRIVATE hwy::hwy TBB::tbb)
+
+# Every source in vector/ is compiled once for each instruction set. See targets.hpp.
+set(cpu_targets portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND cpu_targets avx2 avx512)
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mavx512cd)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  set(portable_flags -march=armv8-a+crypto) # Highway 1.0 asks for it; no such instruction is used
+endif()
+set_property(GLOBAL PROPERTY SUMEXP_CPU_TARGETS ${cpu_targets})
+
+file(GLOB vector_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/vector/*.cpp)
+foreach(name IN LISTS cpu_targets)
+  add_library(sumexp_${name} OBJECT ${vector_sources})
+  target_include_directories(sumexp_${name} PRIVATE $<TARGET_PROPERTY:sumexp,INCLUDE_DIRECTORIES>)
+  target_compile_definitions(sumexp_${name} PRIVATE SUMEXP_TARGET=${name} HWY_COMPILE_ONLY_STATIC)
+  # Always optimized, so that no shared inline function is left as a copy that needs this instruction set.
+  # Contraction is off so that a tail rounds as the body does.
+  target_compile_options(sumexp_${name} PRIVATE ${${name}_flags} -O2 -ffp-contract=off -fno-math-errno -Wno-psabi)
+  target_link_libraries(sumexp_${name} PRIVATE hwy::hwy)
+  target_sources(sumexp PRIVATE $<TARGET_OBJECTS:sumexp_${name}>)
+endforeach()

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+namespace sumexp::host {
+
+// A borrowed callable that takes a range of items.
+class RangeBody {
+ public:
+  template <class Body>
+  RangeBody(const Body& body)  // NOLINT(google-explicit-constructor)
+      : body_(&body), call_([](const void* erased, std::int64_t begin, std::int64_t end) {
+          (*static_cast<const Body*>(erased))(begin, end);
+        }) {}
+
+  void operator()(std::int64_t begin, std::int64_t end) const { call_(body_, begin, end); }
+
+ private:
+  const void* body_;
+  void (*call_)(const void*, std::int64_t, std::int64_t);
+};
+
+// How many threads pay for work that moves this many bytes.
+int threads_for(std::int64_t bytes);
+
+// Calls `body(begin, end)` on ranges that cover [0, count) once, where an item moves about `item_bytes`.
+// Small work stays on the caller's thread. A waiting thread may run parts of other calls, so hold no thread_scratch.
+void parallel_for(std::int64_t count, std::int64_t item_bytes, RangeBody body);
+
+}  // namespace sumexp::host

@@ -1,0 +1,98 @@
+#include "cpu/tiling.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <sstream>
+
+#include "core/layout.hpp"
+#include "cpu/threads.hpp"
+
+namespace sumexp::host {
+namespace {
+
+constexpr std::int64_t kTileBytes = 16 << 10;       // of one operand, so that a tile's passes stay in the first cache
+constexpr std::int64_t kResidentBytes = 256 << 10;  // up to here whole rows stay in the second, and keep their weights
+constexpr std::int64_t kRunBytes = 256;             // of neighbouring rows, below which strided reads waste bandwidth
+constexpr std::int64_t kMostRows = 512;
+constexpr std::int64_t kMostStepsAcross = 4096;  // what three levels of running sums hold
+
+std::int64_t run_length(const RowProblem& problem, int dim) { return problem.rows.empty() ? 1 : problem.rows[dim]; }
+
+// The innermost dimension, unless it is too short to pay for a block and another is longer.
+int choose_run_dim(const RowProblem& problem, std::int64_t lanes) {
+  if (run_length(problem, 0) >= lanes || run_length(problem, 0) * problem.width >= 256) return 0;
+  int best = 0;
+  for (int d = 1; d < problem.rows.size() && problem.rows[best] < 4 * lanes; ++d) {
+    if (problem.rows[d] > problem.rows[best]) best = d;
+  }
+  return best;
+}
+
+bool rows_lie_side_by_side(const RowProblem& problem, int dim) {
+  const RowOperand& lead = problem.lead();
+  return !problem.rows.empty() && lead.strides[dim] != 0 && std::abs(lead.strides[dim]) < std::abs(lead.axis_stride);
+}
+
+bool prefers_along(const RowProblem& problem, int dim, std::int64_t lanes) {
+  const std::int64_t rows = run_length(problem, dim);
+  if (rows < lanes && problem.width > rows) return true;
+  return !rows_lie_side_by_side(problem, dim) && problem.width >= std::max<std::int64_t>(2 * lanes, 16);
+}
+
+Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, const PlanHints& hints) {
+  const std::int64_t size = size_of(problem.accumulator);
+  const std::int64_t width = std::max<std::int64_t>(problem.width, 1);
+  const std::int64_t run = run_length(problem, dim);
+  const std::int64_t least_rows = std::min(run, rows_lie_side_by_side(problem, dim) ? kRunBytes / size
+                                                : along                             ? 1
+                                                                                    : lanes);
+  const bool is_resident = problem[kOut] && !problem[kStatesIn] && width * least_rows * size <= kResidentBytes;
+  std::int64_t places = is_resident ? width : round_up(ceil_div(2 * kTileBytes / size, least_rows), lanes);
+  if (hints.parts > 1) places = std::min(places, ceil_div(width, std::int64_t{hints.parts}));
+  places = std::min({places, width, along ? width : kMostStepsAcross});
+
+  std::int64_t rows = std::max(kTileBytes / size / places, least_rows);
+  if (hints.rows > 0) rows = std::min(std::int64_t{hints.rows}, std::max(rows, lanes));
+  rows = std::min({along ? rows : round_up(rows, lanes), kMostRows, run});
+  return {.along = along,
+          .run_dim = dim,
+          .rows = static_cast<int>(rows),
+          .places = static_cast<int>(places),
+          .blocks = problem.rows.product() / run * ceil_div(run, rows),
+          .pieces = ceil_div(width, places),
+          .tile_bytes = rows * (places + 2) * size * 2,
+          .forced_parts = hints.strategy == PlanHints::Strategy::split ? std::max(hints.parts, 2) : 0};
+}
+
+}  // namespace
+
+Tiling tile_rows(const RowProblem& problem, int vector_bytes, const PlanHints& hints) {
+  const std::int64_t lanes = std::max(vector_bytes / size_of(problem.accumulator), 1);
+  const int dim = choose_run_dim(problem, lanes);
+  return cut(problem, dim, hints.lanes > 0 ? hints.lanes > 1 : prefers_along(problem, dim, lanes), lanes, hints);
+}
+
+Tiling tile_selection(const RowProblem& problem, int vector_bytes, const PlanHints& hints) {
+  const std::int64_t lanes = std::max(vector_bytes / size_of(problem.accumulator), 1);
+  return cut(problem, choose_run_dim(problem, lanes), true, lanes, hints);
+}
+
+std::int64_t pieces_per_part(const Tiling& tiling) {
+  if (tiling.pieces == 1) return 1;
+  const std::int64_t threads = threads_for(tiling.blocks * tiling.pieces * tiling.tile_bytes);
+  const bool is_even = tiling.blocks >= 4 * threads || tiling.blocks % threads == 0;
+  if (is_even && tiling.forced_parts == 0) return tiling.pieces;
+  const std::int64_t parts = tiling.forced_parts > 0 ? tiling.forced_parts : ceil_div(8 * threads, tiling.blocks);
+  return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(ceil_div(tiling.pieces, parts))));
+}
+
+std::string describe(const RowProblem& problem, const Tiling& tiling) {
+  std::ostringstream text;
+  text << problem.rows.product() << " rows of " << problem.width << ", " << problem.accumulator << " vectors "
+       << (tiling.along ? "along" : "across") << " rows, " << tiling.blocks << " blocks of " << tiling.rows << " rows, "
+       << tiling.pieces << " pieces of " << tiling.places << " places";
+  return text.str();
+}
+
+}  // namespace sumexp::host

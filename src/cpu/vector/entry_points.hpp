@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cpu/targets.hpp"
+#include "cpu/tiling.hpp"
+#include "sumexp/softmax.hpp"
+
+namespace sumexp::host {
+
+// clang-format off
+SUMEXP_DECLARE_FOR_TARGETS(
+    int vector_bytes();
+    void run_tiles(const RowProblem& problem, const Tiling& tiling);
+    void select_in_tiles(const RowProblem& problem, const Tiling& tiling, const Selection& selection);)
+// clang-format on
+
+}  // namespace sumexp::host

@@ -1,0 +1,189 @@
+#include "cpu/vector/kernels.hpp"
+
+#include "cpu/vector/strip.hpp"
+#include "ops/row_ops.hpp"
+
+// Each kernel works on a copy of its Tile, which stores cannot alias.
+namespace sumexp::host::SUMEXP_TARGET {
+namespace {
+
+// A running sum takes this many terms before it joins the one above it, in three levels.
+constexpr int kTermsPerSum = 16;
+
+template <class Op>
+constexpr bool kKeepsWeights = Op::kEmitsWeight && Op::kPeaks == 1;
+
+template <class Op, class T, bool kAlong>
+SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
+  using V = Vector<T>;
+  using Rows = Strip<Op, T, kAlong>;
+  constexpr int kChains = 4;
+  const Rows strip(tile, row);
+#pragma GCC unroll 2
+  for (int peak = 0; peak < Op::kPeaks; ++peak) {
+    const V lowest = Rows::State::empty().peaks()[peak];
+    V highest[kChains] = {lowest, lowest, lowest, lowest};
+    const auto take = [&](int index, auto span, int chain = 0) SUMEXP_INLINE_LAMBDA {
+      highest[chain] = max(ops::key_of(strip.read(index, span), peak), highest[chain]);
+    };
+    int index = 0;
+    for (; index + kChains * Rows::kStep <= strip.whole(); index += kChains * Rows::kStep) {
+#pragma GCC unroll 4
+      for (int chain = 0; chain < kChains; ++chain) take(index + chain * Rows::kStep, Whole{}, chain);
+    }
+    for (; index < strip.whole(); index += Rows::kStep) take(index, Whole{});
+    strip.with_tail(take);
+    const V found = ops::finite_peak(max(max(highest[0], highest[1]), max(highest[2], highest[3])));
+    if constexpr (kAlong) {
+      states.line(peak)[row] = max_of_lanes(found);
+    } else {
+      store(found, states.line(peak) + row);
+    }
+  }
+}
+
+template <class Op, class T, bool kAlong>
+SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states) {
+  using V = Vector<T>;
+  using Rows = Strip<Op, T, kAlong>;
+  using State = typename Rows::State;
+  const Rows strip(tile, row);
+  const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  const auto peaks = strip.template per_row<State>(states);
+  const auto fold_into = [&](State& state, int index, auto span) SUMEXP_INLINE_LAMBDA {
+    ops::Place<V> place = strip.read(index, span);
+    ops::weigh(place, peaks, strip.scaling());
+    if constexpr (kKeepsWeights<Op>) {
+      if (tile.weights) store(place.weight[0], strip.at(tile.weights, index));
+    }
+    Op::fold(state.sums(), place, constants);
+  };
+  const auto add = [](State& state, const State& part) SUMEXP_INLINE_LAMBDA {
+#pragma GCC unroll 4
+    for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = state.sums()[i] + part.sums()[i];
+  };
+
+  constexpr int kShort = kTermsPerSum * Rows::kStep;
+  State total = State::empty();
+  strip.with_tail([&](int index, Partial span) SUMEXP_INLINE_LAMBDA { fold_into(total, index, span); });
+  for (int index = 0; index < strip.whole();) {
+    State middle = State::empty();
+    for (const int long_end = std::min(index + kTermsPerSum * kShort, strip.whole()); index < long_end;) {
+      State running = State::empty();
+      for (const int end = std::min(index + kShort, long_end); index < end; index += Rows::kStep) {
+        fold_into(running, index, Whole{});
+      }
+      add(middle, running);
+    }
+    add(total, middle);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < Op::kSums; ++i) {
+    if constexpr (kAlong) {
+      states.line(Op::kPeaks + i)[row] = sum_of_lanes(total.sums()[i]);
+    } else {
+      store(total.sums()[i], states.line(Op::kPeaks + i) + row);
+    }
+  }
+}
+
+template <class Op, class T, bool kAlong>
+void fold(const Tile<T>& shared_tile, Plane<T> states) {
+  const Tile<T> tile = shared_tile;
+  constexpr int kRows = Strip<Op, T, kAlong>::kRows;
+  if constexpr (Op::kPeaks > 0) {
+    for (int row = 0; row < tile.rows; row += kRows) find_peaks<Op, T, kAlong>(tile, row, states);
+  }
+  for (int row = 0; row < tile.rows; row += kRows) find_sums<Op, T, kAlong>(tile, row, states);
+  if constexpr (Op::kPicks) {
+    for (int row = 0; row < tile.rows; ++row) {
+      const auto target = static_cast<int>(tile.target[row]);
+      if (target < 0) continue;
+      const T key = kAlong ? tile.keys.line(row)[target] : tile.keys.line(target)[row];
+      states.line(Op::kPeaks + Op::kSums - 1)[row] = tile.scored ? key : key * tile.inputs.line(0)[row];
+    }
+  }
+}
+
+template <class T, class Fields>
+SUMEXP_INLINE void store_fields(const Fields& fields, Plane<T> plane, int row) {
+  scatter_fields<Vector<T>>(fields,
+                            [&](int i, Vector<T> value) SUMEXP_INLINE_LAMBDA { store(value, plane.line(i) + row); });
+}
+
+template <class Op, class T>
+void merge(const Tile<T>& tile, Plane<T> states, Plane<const T> others) {
+  using State = ops::State<Op, Vector<T>>;
+  for (int row = 0; row < tile.rows; row += kLanes<T>) {
+    auto state = load_fields<State, false>(states, row);
+    ops::merge(state, load_fields<State, false>(others, row),
+               load_fields<ops::Scaling<Vector<T>>, false>(tile.inputs, row));
+    store_fields(state, states, row);
+  }
+}
+
+template <class Op, class T>
+void finish(const Tile<T>& shared_tile, Plane<const T> states, Plane<T> finished) {
+  using V = Vector<T>;
+  const Tile<T> tile = shared_tile;
+  const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  for (int row = 0; row < tile.rows; row += kLanes<T>) {
+    const auto state = load_fields<ops::State<Op, V>, false>(states, row);
+    store_fields(Op::finish(state, load_fields<ops::RowInputs<V>, false>(tile.inputs, row), constants), finished, row);
+  }
+}
+
+template <class Op, class T, bool kAlong>
+void emit(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T> finished) {
+  using V = Vector<T>;
+  using Rows = Strip<Op, T, kAlong>;
+  const Tile<T> tile = shared_tile;
+  const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  for (int row = 0; row < tile.rows; row += Rows::kRows) {
+    const Rows strip(tile, row);
+    const auto state = strip.template per_row<typename Rows::State>(states);
+    const auto of_row = strip.template per_row<typename Op::template Row<V>>(finished);
+    const auto emit_vector = [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+      ops::Place<V> place = strip.read(index, span);
+      if (kKeepsWeights<Op> && tile.weights) {
+        ops::weigh(place, state, strip.scaling());
+        place.weight[0] = load(strip.at(tile.weights, index));
+      } else {
+        ops::weigh(place, state, strip.scaling());
+      }
+      const V value = tile.keep ? ops::emit_or_hide<Op>(of_row, place, constants) : Op::emit(of_row, place, constants);
+      store(value, strip.at(tile.out, index), span);
+    };
+    for (int index = 0; index < strip.whole(); index += Rows::kStep) emit_vector(index, Whole{});
+    strip.with_tail(emit_vector);
+    if constexpr (kAlong) {
+      T* hidden = strip.at(tile.out, strip.visible());
+      for_each_vector<T>(tile.places - strip.visible(), [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+        store(ops::constant<V>(Op::kHiddenValue), hidden + index, span);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+Kernels<T> kernels_for(RowOp op, bool along) {
+  return ops::visit(op, [&]<class Op>(Op) {
+    static_assert(ops::State<Op, T>::kFields <= kMostStateFields);
+    static_assert(kFieldsOf<typename Op::template Row<T>, T> <= kMostRowFields);
+    Kernels<T> kernels{ops::State<Op, T>::kFields,
+                       kKeepsWeights<Op>,
+                       along ? fold<Op, T, true> : fold<Op, T, false>,
+                       merge<Op, T>,
+                       finish<Op, T>,
+                       nullptr};
+    if constexpr (Op::kEmits) kernels.emit = along ? emit<Op, T, true> : emit<Op, T, false>;
+    return kernels;
+  });
+}
+
+template Kernels<float> kernels_for(RowOp, bool);
+template Kernels<double> kernels_for(RowOp, bool);
+
+}  // namespace sumexp::host::SUMEXP_TARGET

@@ -1,0 +1,51 @@
+#include "cpu/vector/scores.hpp"
+
+namespace sumexp::host::SUMEXP_TARGET {
+namespace {
+
+template <class T, bool kAlong, bool kCapped>
+void score_lines(const Tile<T> tile, const Scoring<T> scoring) {
+  using V = Vector<T>;
+  const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  for (int line = 0; line < (kAlong ? tile.rows : tile.places); ++line) {
+    const auto of_row = load_fields<ops::Scaling<V>, true>(tile.inputs, kAlong ? line : 0);
+    for_each_vector<T>(kAlong ? tile.visible[line] : tile.rows, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+      const auto scaling = kAlong ? of_row : load_fields<ops::Scaling<V>, false>(tile.inputs, index);
+      ops::Place<V> place;
+      if (tile.keys) place.key = load(tile.keys.line(line) + index, span);
+      if constexpr (kCapped) {
+        ops::cap(place, constants);
+        if (scoring.slope) store(place.cap_slope, scoring.slope.line(line) + index);
+      }
+      if (scoring.bias) {
+        ops::score_with_bias(place, scaling, load(scoring.bias.line(line) + index, span));
+      } else {
+        ops::score<ops::RowOpDefaults>(place, scaling);
+      }
+      if (scoring.mask) ops::hide(place, load(scoring.mask.line(line) + index, span) == V(T{0}));
+      if (!kAlong && scoring.lengths) ops::hide(place, load(scoring.lengths + index) <= V(static_cast<T>(line)));
+      if (scoring.keys) store(place.key, scoring.keys.line(line) + index);
+      if (scoring.keep) store(select(place.hidden, V(T{0}), V(T{1})), scoring.keep.line(line) + index);
+    });
+  }
+}
+
+}  // namespace
+
+template <class T>
+void apply_scores(Tile<T>& tile, const Scoring<T>& scoring, bool along) {
+  if (along) {
+    (scoring.capped ? score_lines<T, true, true> : score_lines<T, true, false>)(tile, scoring);
+  } else {
+    (scoring.capped ? score_lines<T, false, true> : score_lines<T, false, false>)(tile, scoring);
+  }
+  tile.keys = scoring.keys;
+  tile.keep = scoring.keep;
+  tile.slope = scoring.slope;
+  tile.scored = true;
+}
+
+template void apply_scores(Tile<float>&, const Scoring<float>&, bool);
+template void apply_scores(Tile<double>&, const Scoring<double>&, bool);
+
+}  // namespace sumexp::host::SUMEXP_TARGET

@@ -1,0 +1,79 @@
+#pragma once
+
+#include "cpu/vector/tile.hpp"
+
+namespace sumexp::host::SUMEXP_TARGET {
+
+// One row of a tile if vectors run along rows, or else as many rows as there are lanes: a sequence of vectors.
+template <class Op, class T, bool kAlong>
+class Strip {
+ public:
+  using V = Vector<T>;
+  using State = ops::State<Op, V>;
+  static constexpr int kRows = kAlong ? 1 : kLanes<T>;
+  static constexpr int kStep = kAlong ? kLanes<T> : 1;  // places a vector
+
+  SUMEXP_INLINE Strip(const Tile<T>& tile, int row)
+      : tile_(tile),
+        row_(row),
+        visible_(kAlong ? tile.visible[row] : tile.places),
+        scaling_(per_row<ops::Scaling<V>>(tile.inputs)) {
+    if (tile.scored) scaling_.gain = V(T{1});
+    if constexpr (Op::kHasTarget) target_ = kAlong ? V(tile.target[row]) - lane_numbers<T>() : load(tile.target + row);
+  }
+
+  [[nodiscard]] SUMEXP_INLINE const ops::Scaling<V>& scaling() const { return scaling_; }
+  [[nodiscard]] SUMEXP_INLINE int visible() const { return visible_; }
+  // The places that fill whole vectors.
+  [[nodiscard]] SUMEXP_INLINE int whole() const { return visible_ & -kStep; }
+
+  template <class Fields, class Element>
+  [[nodiscard]] SUMEXP_INLINE Fields per_row(Plane<Element> plane) const {
+    return load_fields<Fields, kAlong>(plane, row_);
+  }
+
+  template <class Element>
+  [[nodiscard]] SUMEXP_INLINE Element* at(Plane<Element> plane, int index) const {
+    return kAlong ? plane.line(row_) + index : plane.line(index) + row_;
+  }
+
+  // Calls `body(index, span)` for the places after the whole vectors, if there are any.
+  template <class Body>
+  SUMEXP_INLINE void with_tail(Body body) const {
+    if constexpr (kStep > 1) {
+      if (whole() < visible_) body(whole(), Partial{visible_ - whole()});
+    }
+  }
+
+  // Loads that the operation does not use are optimized away.
+  template <class Span>
+  [[nodiscard]] SUMEXP_INLINE ops::Place<V> read(int index, Span span) const {
+    ops::Place<V> place;
+    if constexpr (Op::kPeaks > 0) place.key = load(at(tile_.keys, index), span);
+    if constexpr (Op::kOperands >= 1) {
+      if (!Op::kHasTarget || tile_.first) place.first = load(at(tile_.first, index), span);
+    }
+    if constexpr (Op::kOperands >= 2) {
+      if (!Op::kHasTarget || tile_.second) place.second = load(at(tile_.second, index), span);
+    }
+    if constexpr (Op::kHasTarget) place.is_target = target_ == V(static_cast<T>(index));
+    if (tile_.keep) place.hidden = load(at(tile_.keep, index), span) == V(T{0});
+    if (tile_.slope) place.cap_slope = load(at(tile_.slope, index), span);
+    ops::score<Op>(place, scaling_);
+    if constexpr (std::is_same_v<Span, Partial>) {
+      const VectorMask<T> beyond = !first_lanes<T>(span.count);
+      ops::hide(place, beyond);
+      if constexpr (Op::kPeaks == 2) place.first = select(beyond, place.key, place.first);
+    }
+    return place;
+  }
+
+ private:
+  const Tile<T>& tile_;
+  int row_;
+  int visible_;
+  ops::Scaling<V> scaling_;
+  V target_ = V(T{0});  // less each lane's place within a vector
+};
+
+}  // namespace sumexp::host::SUMEXP_TARGET

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "cpu/vector/math.hpp"
+#include "cpu/vector/transpose.hpp"
+#include "ops/state.hpp"
+
+namespace sumexp::host::SUMEXP_TARGET {
+
+// The structs of ops/ are sets of values. For a block of rows, each field is a line of a Plane, indexed by row.
+template <class Fields, class V>
+inline constexpr int kFieldsOf = sizeof(Fields) / sizeof(V);
+
+template <class Fields, class V, class Read>
+SUMEXP_INLINE Fields gather_fields(Read read) {
+  return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) SUMEXP_INLINE_LAMBDA {
+    return std::bit_cast<Fields>(std::array<V, sizeof...(kIndex)>{read(kIndex)...});
+  }(std::make_integer_sequence<int, kFieldsOf<Fields, V>>());
+}
+
+template <class V, class Fields, class Write>
+SUMEXP_INLINE void scatter_fields(const Fields& fields, Write write) {
+  const auto values = std::bit_cast<std::array<V, kFieldsOf<Fields, V>>>(fields);
+#pragma GCC unroll 8
+  for (int i = 0; i < kFieldsOf<Fields, V>; ++i) write(i, values[i]);
+}
+
+// The same struct with each field in all lanes.
+template <template <class> class Fields, class T>
+SUMEXP_INLINE Fields<Vector<T>> in_all_lanes(const Fields<T>& fields) {
+  const auto values = std::bit_cast<std::array<T, kFieldsOf<Fields<T>, T>>>(fields);
+  return gather_fields<Fields<Vector<T>>, Vector<T>>([&](int i) SUMEXP_INLINE_LAMBDA { return Vector<T>(values[i]); });
+}
+
+// The fields of one row in all lanes, or of neighbouring rows, one a lane.
+template <class Fields, bool kOneRow, class T>
+SUMEXP_INLINE Fields load_fields(Plane<T> plane, int row) {
+  using V = Vector<std::remove_const_t<T>>;
+  return gather_fields<Fields, V>(
+      [&](int i) SUMEXP_INLINE_LAMBDA { return kOneRow ? V(plane.line(i)[row]) : load(plane.line(i) + row); });
+}
+
+// Some places of some rows, in the accumulator's type. A line of its planes is a row if vectors run along rows.
+// Otherwise it is a place, and has whole vectors.
+template <class T>
+struct Tile {
+  int rows = 0;
+  int places = 0;
+  Plane<const T> keys;
+  Plane<const T> first;
+  Plane<const T> second;
+  Plane<const T> keep;   // zero at hidden places
+  Plane<const T> slope;  // of the cap
+  bool scored = false;   // the keys have their gain
+  Plane<T> weights;      // if present, the fold leaves them here and emitting takes them
+  Plane<T> out;
+
+  // One value a row.
+  Plane<T> inputs;          // ops::RowInputs
+  const int* visible = {};  // places, if vectors run along rows
+  const T* target = {};     // a place of the tile, or -1
+
+  const ops::Constants<T>* constants = {};
+};
+
+}  // namespace sumexp::host::SUMEXP_TARGET
