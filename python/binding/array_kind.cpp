@@ -1,0 +1,35 @@
+#include "binding/array_kind.hpp"
+
+#include <unordered_map>
+#include <utility>
+
+namespace sumexp::python {
+namespace {
+
+ArrayKind* first_kind = nullptr;
+
+}  // namespace
+
+ArrayKind::ArrayKind(const char* name) noexcept : name_(name), next_(std::exchange(first_kind, this)) {}
+
+ArrayKind* ArrayKind::of(nb::handle object) {
+  PyObject* pointer = object.ptr();
+  if (object.is_none() || PyFloat_CheckExact(pointer) || PyLong_Check(pointer)) return nullptr;
+  static std::unordered_map<PyObject*, ArrayKind*> known;
+  const nb::handle type = object.type();
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  ArrayKind* kind = first_kind;
+  while (kind != nullptr && !kind->includes(type)) kind = kind->next_;
+  known[type.inc_ref().ptr()] = kind;  // held, so that no other type can take its address
+  return kind;
+}
+
+bool ArrayKind::derives_from(nb::handle type, const char* module, const char* name) {
+  const nb::handle imported = PyDict_GetItemString(PyImport_GetModuleDict(), module);
+  if (!imported.is_valid() || !nb::hasattr(imported, name)) return false;
+  const int derives = PyObject_IsSubclass(type.ptr(), imported.attr(name).ptr());
+  if (derives < 0) throw nb::python_error();
+  return derives != 0;
+}
+
+}  // namespace sumexp::python

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+
+#include "binding/objects.hpp"
+#include "sumexp/context.hpp"
+
+namespace sumexp::python {
+
+struct Allocation {
+  void* data = nullptr;
+  nb::object array;
+};
+
+// One library's arrays. To add a kind, define a static object of a subclass: constructing it registers it.
+class ArrayKind {
+ public:
+  // `name` is as messages give it: "a NumPy array".
+  explicit ArrayKind(const char* name) noexcept;
+  ArrayKind(const ArrayKind&) = delete;
+  ArrayKind& operator=(const ArrayKind&) = delete;
+  virtual ~ArrayKind() = default;
+
+  // Null for an object that is no known array.
+  static ArrayKind* of(nb::handle object);
+
+  [[nodiscard]] const char* name() const { return name_; }
+
+  // The array's own memory, with an owner only if the array is not enough to keep it.
+  // None if sumexp._inputs.as_array must make a plain copy first.
+  virtual std::optional<Tensor> read(nb::handle array) = 0;
+  // Where the library queues its own work on a GPU.
+  virtual CUstream_st* stream(Device /*device*/) { return nullptr; }
+  // Whether results and scratch come from `allocate`, rather than from sumexp's own memory.
+  [[nodiscard]] virtual bool allocates() const { return false; }
+  virtual Allocation allocate(const Dims& /*shape*/, const Dims& /*strides*/, DType /*dtype*/, Device /*device*/) {
+    return {};
+  }
+  // An array that shares `tensor`, whose memory did not come from `allocate` in this layout.
+  virtual nb::object adopt(const Tensor& tensor) = 0;
+  virtual void mark_written(nb::handle /*array*/) {}
+
+ protected:
+  // Asked once for each type. Must not import the library.
+  virtual bool includes(nb::handle type) = 0;
+
+  // Whether `type` derives from `module.name`, where that module is already imported.
+  static bool derives_from(nb::handle type, const char* module, const char* name);
+
+ private:
+  const char* name_;
+  ArrayKind* next_;
+};
+
+}  // namespace sumexp::python

@@ -1,0 +1,109 @@
+// The half of Call that reads arguments other than arrays.
+#include <nanobind/stl/string_view.h>
+
+#include <utility>
+
+#include "binding/call.hpp"
+#include "core/convert.hpp"
+
+namespace sumexp::python {
+namespace {
+
+bool is_sequence(nb::handle object) { return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()); }
+
+double only_value(const View& view) {
+  return visit(view.dtype(), [&]<class T>(T) { return convert<double>(*static_cast<const T*>(view.data())); });
+}
+
+}  // namespace
+
+nb::handle Call::peek() const {
+  if (taken_ >= arguments_.size()) fail(ErrorKind::type, "too few arguments");
+  return PyTuple_GET_ITEM(arguments_.ptr(), taken_);
+}
+
+nb::handle Call::next() {
+  const nb::handle argument = peek();
+  ++taken_;
+  return argument;
+}
+
+void Call::fail_type(nb::handle object, const char* role, const char* expected) const {
+  PyErr_Clear();
+  fail(ErrorKind::type, role, " must be ", expected, ", not ", nb::str(imported<"reprlib", "repr">()(object)).c_str());
+}
+
+double Call::to_number(nb::handle object, const char* role) const {
+  const double number = PyFloat_AsDouble(object.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) fail_type(object, role, "a number");
+  return number;
+}
+
+std::int64_t Call::to_integer(nb::handle object, const char* role) const {
+  int overflow = 0;
+  const std::int64_t integer = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (integer == -1 && PyErr_Occurred() != nullptr) fail_type(object, role, "an integer");
+  if (overflow != 0) fail(ErrorKind::value, role, " does not fit in 64 bits");
+  return integer;
+}
+
+Numbers Call::numbers(const char* role) {
+  const nb::handle object = next();
+  if (PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr())) return to_number(object, role);
+  const View view = read(object, role);
+  // A scalar on the host serves a call on any device.
+  if (view.rank() == 0 && !view.device().is_cuda()) return only_value(view);
+  return view;
+}
+
+bool Call::flag(const char* role) {
+  const nb::handle object = next();
+  const int truth = PyUnicode_Check(object.ptr()) ? -1 : PyObject_IsTrue(object.ptr());
+  if (truth < 0) fail_type(object, role, "True or False");
+  return truth != 0;
+}
+
+DType Call::dtype(const char* role) {
+  const nb::handle object = next();
+  nb::object name;
+  try {
+    name = imported<"sumexp._inputs", "dtype_name">()(object);
+  } catch (const nb::python_error&) {
+    fail_type(object, role, "a dtype");
+  }
+  const auto text = nb::cast<std::string_view>(name);
+  for (int i = 0; i <= static_cast<int>(DType::uint64); ++i) {
+    if (name_of(static_cast<DType>(i)) == text) return static_cast<DType>(i);
+  }
+  fail(ErrorKind::type, role, " ", text, " is not supported");
+}
+
+int Call::axis(const char* role) {
+  if (peek().is_none() || is_sequence(peek())) {
+    const Axes given = axes(role);
+    if (!given.list) fail(ErrorKind::value, "exactly one axis is needed, not None");
+    if (given.list->size() != 1) fail(ErrorKind::value, "exactly one axis is needed, not ", *given.list);
+    return narrow_axis((*given.list)[0]);
+  }
+  return narrow_axis(integer(role));
+}
+
+int Call::narrow_axis(std::int64_t axis) const {
+  if (!std::in_range<int>(axis)) fail(ErrorKind::index, "axis ", axis, " is out of range");
+  return static_cast<int>(axis);
+}
+
+Axes Call::axes(const char* role) { return Axes(optional(&Call::dims, role)); }
+
+Dims Call::dims(const char* role) {
+  const nb::handle object = next();
+  if (!is_sequence(object)) return {to_integer(object, role)};
+  Dims dims;
+  for (const nb::handle item : object) {
+    if (dims.size() == kMaxRank) fail(ErrorKind::value, role, " has more than ", kMaxRank, " entries");
+    dims.push_back(to_integer(item, role));
+  }
+  return dims;
+}
+
+}  // namespace sumexp::python

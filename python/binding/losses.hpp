@@ -1,0 +1,12 @@
+#pragma once
+
+#include "binding/call.hpp"
+#include "sumexp/losses.hpp"
+
+namespace sumexp::python {
+
+// Each reads one argument for each field, in their order, up to `shard`.
+LossOptions read_loss_options(Call& call);
+LogprobOptions read_logprob_options(Call& call);
+
+}  // namespace sumexp::python

@@ -1,0 +1,82 @@
+#include "binding/module.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "binding/call.hpp"
+#include "binding/torch_kind.hpp"
+#include "sumexp/error.hpp"
+
+namespace sumexp::python {
+namespace {
+
+auto& kernels() {
+  static std::unordered_map<std::string_view, Kernel::Body> by_name;
+  return by_name;
+}
+
+auto& definitions() {
+  static std::vector<void (*)(nb::module_&)> all;
+  return all;
+}
+
+nb::object run_kernel(std::string_view name, const nb::tuple& arguments) {
+  const auto found = kernels().find(name);
+  if (found == kernels().end()) throw nb::key_error("no kernel has this name");
+  Call call(found->first.data(), arguments);
+  return found->second(call);
+}
+
+nb::object run(std::string_view name, const nb::tuple& arguments) {
+  if (!needs_torch_layer(arguments)) {
+    try {
+      return run_kernel(name, arguments);
+    } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): PyTorch's dispatcher may still take it
+    }
+  }
+  return imported<"sumexp._torch", "apply">()(name, arguments);
+}
+
+nb::handle class_of(const Error& error) {
+  switch (error.kind()) {
+    case ErrorKind::value: return PyExc_ValueError;
+    case ErrorKind::type: return PyExc_TypeError;
+    case ErrorKind::memory: return PyExc_MemoryError;
+    case ErrorKind::runtime: return PyExc_RuntimeError;
+    case ErrorKind::index: break;
+  }
+  // NumPy's users catch a bad axis as a ValueError and PyTorch's as an IndexError. This class is both.
+  const bool is_axis = std::string_view(error.what()).find(": axis ") != std::string_view::npos;
+  return is_axis ? imported<"numpy.exceptions", "AxisError">() : PyExc_IndexError;
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_SetString(class_of(error).ptr(), error.what());
+  }
+}
+
+void define_module(nb::module_& module) {
+  nb::register_exception_translator(translate);
+  module.attr("version") = SUMEXP_VERSION;
+  module.attr("has_cuda") = static_cast<bool>(SUMEXP_HAS_CUDA);
+  module.def("cuda_device_count", cuda_device_count);
+  module.def("run", run);
+  module.def("run_kernel", run_kernel);
+  for (const auto define : definitions()) define(module);
+}
+
+}  // namespace
+
+Kernel::Kernel(const char* name, Body body) noexcept { kernels().emplace(name, body); }
+
+Definitions::Definitions(void (*define)(nb::module_&)) noexcept { definitions().push_back(define); }
+
+}  // namespace sumexp::python
+
+NB_MODULE(_core, module) { sumexp::python::define_module(module); }

@@ -1,0 +1,39 @@
+#include "binding/planning.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <utility>
+
+#include "binding/module.hpp"
+
+namespace sumexp::python {
+namespace {
+
+PlanHints hints;  // for all threads, so that they reach autograd's
+thread_local std::string* explanation = nullptr;
+
+std::string explain(const nb::callable& function) {
+  std::string text;
+  const std::shared_ptr<std::string> outer(std::exchange(explanation, &text),
+                                           [](std::string* previous) { explanation = previous; });
+  function();
+  return text;
+}
+
+void set_hints(int strategy, int threads, int lanes, int rows, int parts, bool portable) {
+  hints = {static_cast<PlanHints::Strategy>(strategy), threads, lanes, rows, parts, portable};
+}
+
+const Definitions kPlanning([](nb::module_& module) {
+  module.def("explain", explain);
+  module.def("set_hints", set_hints);
+});
+
+}  // namespace
+
+void apply_planning(Context& context) {
+  context.hints = hints;
+  context.explanation = explanation;
+}
+
+}  // namespace sumexp::python

@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from typing import Any
+
+import sumexp
+from sumexp import _core
+
+
+def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """The plan that `op(*args, **kwargs)` would use, as text. `op` is a function of sumexp or its name.
+
+    The arguments are checked as in the call itself, but nothing is computed or written.
+    """
+    function = getattr(sumexp, op, None) if isinstance(op, str) else op
+    if not callable(function):
+        raise ValueError(f"explain: {op!r} is not a function of sumexp")
+    return _core.explain(lambda: function(*args, **kwargs)).rstrip() or "nothing to compute"

@@ -1,0 +1,55 @@
+"""Losses over logits. Their results are float32, or float64 for float64 logits."""
+
+from sumexp._call import call
+from sumexp._types import Array, Reduction
+
+
+def cross_entropy(
+    logits: Array,
+    target: Array,
+    axis: int = -1,
+    *,
+    class_weight: Array | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    normalizer: float | Array | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+) -> Array:
+    """The cross-entropy between `target` and `softmax(logits)`.
+
+    Args:
+        target: Class indices, with the shape of `logits` less `axis`; or probabilities, with its whole shape.
+        axis: The axis of the classes.
+        class_weight: One weight for each class.
+        ignore_index: Rows with this target add nothing to the loss, the gradient or the divisor of the mean.
+        normalizer: A number or scalar array that replaces the divisor of the mean, for gradient accumulation.
+        label_smoothing: The share of the target that is spread evenly over all classes.
+        z_loss: Adds `z_loss * logsumexp(scores)**2` to each row, with no class weight.
+    """
+    options = axis, class_weight, ignore_index, reduction, normalizer, label_smoothing, z_loss, temperature, softcap
+    return call("cross_entropy", logits, target, *options)
+
+
+def token_logprobs(
+    logits: Array,
+    target: Array,
+    axis: int = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+) -> Array:
+    """The log-probability of each row's target; with `return_entropy`, a pair of that and the row's entropy.
+
+    Both are 0 in rows whose target is `ignore_index`.
+    """
+    return call("token_logprobs", logits, target, axis, temperature, softcap, ignore_index, return_entropy)
+
+
+def kl_divergence(p_logits: Array, q_logits: Array, axis: int = -1, *, temperature: float | Array = 1.0) -> Array:
+    """KL(softmax(p_logits) || softmax(q_logits)), one value a row."""
+    return call("kl_divergence", p_logits, q_logits, axis, temperature)

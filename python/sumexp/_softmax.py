@@ -1,0 +1,167 @@
+"""The softmax family."""
+
+from sumexp._call import call
+from sumexp._types import Array, Axes, DType
+
+
+def softmax(
+    x: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """exp(scores), scaled to sum to 1 along `axis`.
+
+    An element's score is `softcap * tanh(x / softcap)` if capped, divided by `temperature`, plus `bias`.
+
+    Args:
+        axis: One axis, several, or None for all.
+        temperature: A number, or an array with one dimension fewer than `x`.
+        bias: Broadcasts to `x`. A bias of -inf hides its place.
+        mask: Bool or integer, and broadcasts to `x`. Non-zero keeps a place.
+        lengths: Keeps the first n places of a row. A number, or an array with one dimension fewer than `x`.
+        causal: Keeps key j for query i where `j <= i + keys - queries`, over the last two axes.
+        dtype: Of the result; that of `x` by default.
+        out: Receives the result. It may be `x` itself.
+
+    Returns:
+        An array of the kind, device and memory order of `x`. Hidden places are 0, and so is a wholly hidden row.
+    """
+    return call("softmax", x, axis, temperature, softcap, bias, mask, lengths, causal, dtype, out)
+
+
+def log_softmax(
+    x: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The logarithm of `softmax`, accurate near 0. Hidden places are -inf."""
+    return call("log_softmax", x, axis, temperature, softcap, bias, mask, lengths, causal, dtype, out)
+
+
+def softmin(
+    x: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    dtype: DType | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`softmax` of `-x`. The bias keeps its sign."""
+    return call("softmin", x, axis, temperature, softcap, bias, mask, lengths, causal, dtype, out)
+
+
+def softmax_backward(
+    grad: Array,
+    y: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    x: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The gradient in `x` of `y = softmax(x, ...)`, from the gradient in `y`. `x` is needed only with `softcap`."""
+    return call("softmax_backward", grad, y, x, axis, temperature, softcap, bias, mask, lengths, causal, None, out)
+
+
+def log_softmax_backward(
+    grad: Array,
+    y: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    x: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The gradient in `x` of `y = log_softmax(x, ...)`, from the gradient in `y`. `x` is needed only with `softcap`."""
+    return call("log_softmax_backward", grad, y, x, axis, temperature, softcap, bias, mask, lengths, causal, None, out)
+
+
+def softmin_backward(
+    grad: Array,
+    y: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    x: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The gradient in `x` of `y = softmin(x, ...)`, from the gradient in `y`. `x` is needed only with `softcap`."""
+    return call("softmin_backward", grad, y, x, axis, temperature, softcap, bias, mask, lengths, causal, None, out)
+
+
+def logsumexp(
+    x: Array,
+    axis: Axes = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    keepdims: bool = False,
+    dtype: DType | None = None,
+) -> Array:
+    """log(sum(exp(scores))) along `axis`, with scores as in `softmax`. An empty or wholly hidden row gives -inf."""
+    return call("logsumexp", x, axis, temperature, softcap, bias, mask, lengths, causal, dtype, keepdims)
+
+
+def topk_softmax(
+    x: Array,
+    k: int,
+    axis: int = -1,
+    *,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    lengths: int | Array | None = None,
+    causal: bool = False,
+    renormalize: bool = False,
+    log: bool = False,
+) -> tuple[Array, Array]:
+    """The `k` largest values of `softmax` in each row, and their int64 indices.
+
+    They come by falling score and then rising index, with hidden places last. `renormalize` makes the `k` values sum
+    to 1, and `log` gives their logarithms.
+    """
+    values, indices = call(
+        "topk_softmax", x, axis, temperature, softcap, bias, mask, lengths, causal, None, k, renormalize, log
+    )
+    return values, indices
