@@ -7,3 +7,10 @@
 #else
 #define SUMEXP_INLINE [[gnu::always_inline]] inline
 #endif
+
+// Keeps a kernel's outer and rarely long loops from being unrolled.
+#ifdef __CUDA_ARCH__
+#define SUMEXP_NO_UNROLL _Pragma("unroll 1")
+#else
+#define SUMEXP_NO_UNROLL
+#endif

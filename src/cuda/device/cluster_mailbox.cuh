@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#if __CUDA_ARCH__ >= 900
+#include <cuda/ptx>
+#endif
+
+namespace sumexp::gpu {
+
+// Lets each block of a cluster post values into all blocks' shared memory, once. Posting and not fetching needs no
+// memory fence, and no block has to stay alive for the others.
+class ClusterMailbox {
+ public:
+#if __CUDA_ARCH__ >= 900
+  // One thread calls this, and a block-wide barrier follows.
+  __device__ void expect(unsigned bytes) {
+    namespace ptx = ::cuda::ptx;
+    ptx::mbarrier_init(&barrier_, 1);
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier_, bytes);
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+  }
+
+  // Then every thread calls this, to tell the other blocks that they may post.
+  __device__ static void announce() { __cluster_barrier_arrive_relaxed(); }
+
+  __device__ static int own_block() { return static_cast<int>(__clusterRelativeBlockRank()); }
+
+  // The lanes that hold `values` share out posting them to `place` in every block. Returns when all posts are in.
+  template <class T, int N>
+  __device__ __forceinline__ void exchange(const T (&values)[N], T (&place)[N], int lane, int lanes, int blocks) {
+    namespace ptx = ::cuda::ptx;
+    __cluster_barrier_wait();
+#pragma unroll 1
+    for (int block = lane; block < blocks; block += lanes) {
+      auto* const remote = static_cast<T*>(__cluster_map_shared_rank(place, block));
+      auto* const barrier = static_cast<std::uint64_t*>(__cluster_map_shared_rank(&barrier_, block));
+      for (int i = 0; i < N; ++i) ptx::st_async(remote + i, values[i], barrier);
+    }
+    while (!ptx::mbarrier_try_wait_parity(&barrier_, 0)) {
+    }
+  }
+#else
+  // No plan for an older chip has a cluster.
+  __device__ void expect(unsigned /*bytes*/) { __trap(); }
+  __device__ static void announce() {}
+  __device__ static int own_block() { return 0; }
+  template <class... Arguments>
+  __device__ void exchange(const Arguments&... /*arguments*/) {}
+#endif
+
+ private:
+  [[maybe_unused]] std::uint64_t barrier_;
+};
+
+}  // namespace sumexp::gpu

@@ -1,0 +1,238 @@
+#include "plan/geometry.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "core/layout.hpp"
+#include "ops/row_ops.hpp"
+#include "plan/knob.hpp"
+
+namespace sumexp::plan {
+namespace {
+
+using std::int64_t;
+
+int log2_of(int64_t power) { return std::countr_zero(static_cast<std::uint64_t>(power)); }
+
+// Shared memory for each place of a tile. What the tile's rows have in common counts only if it has a single row.
+int place_bytes(const RowProblem& problem, bool single_row) {
+  int bytes = 0;
+  bool out_has_buffer = false;
+  for (int slot = 0; slot < kOut; ++slot) {
+    if (!problem.operands[slot]) continue;
+    const bool varies =
+        byte_stride(problem, slot, kAxis) != 0 && (single_row || byte_stride(problem, slot, kInner) != 0);
+    if (varies) bytes += size_of(problem.operands[slot].dtype);
+    out_has_buffer = out_has_buffer || (varies && can_share_buffer(problem, static_cast<Slot>(slot)));
+  }
+  if (problem[kOut] && !out_has_buffer) bytes += size_of(problem[kOut].dtype);
+  return std::max(bytes, 2);
+}
+
+bool has_adjacent_rows(const RowProblem& problem) {
+  // A broadcast input has no order of its own.
+  const RowOperand& lead = problem.lead();
+  const RowOperand& guide = (lead.axis_stride == 0 || lead.strides[0] == 0) && problem[kOut] ? problem[kOut] : lead;
+  return problem.width > 1 && guide.strides[0] != 0 && std::abs(guide.strides[0]) < std::abs(guide.axis_stride);
+}
+
+// Sets the thread map, and the tile's rows to at most `rows`.
+void arrange(Geometry& geometry, const RowProblem& problem, int64_t threads, int64_t lanes, int64_t rows) {
+  ThreadMap& map = geometry.map;
+  map.threads = static_cast<int>(threads);
+  map.lane_bits = log2_of(lanes);
+  map.lane_shift = geometry.columns ? log2_of(threads / lanes) : 0;
+  map.warp_lane_bits = std::clamp(log2_of(kWarp) - map.lane_shift, 0, map.lane_bits);
+  // Warps and blocks exchange states only once.
+  if (map.warp_lane_bits < map.lane_bits || geometry.strategy == Strategy::cluster) {
+    rows = std::min<int64_t>(rows, map.slots());
+  }
+  geometry.extents[kInner] = static_cast<int>(std::min(rows, extent_of(problem, kInner)));
+  geometry.extents[kOuter] = static_cast<int>(std::min(rows / geometry.extents[kInner], extent_of(problem, kOuter)));
+}
+
+// Chooses in turn: the fewest rows a tile, the strategy and its parts, and then the threads.
+class Chooser {
+ public:
+  Chooser(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints, int shrink)
+      : problem_(problem),
+        limits_(limits),
+        hints_(hints),
+        width_(std::max<int64_t>(problem.width, 1)),
+        rows_(problem.rows.product()),
+        tile_rows_(extent_of(problem, kInner) * extent_of(problem, kOuter)),
+        element_bytes_(size_of(problem.lead().dtype)),
+        most_bytes_(std::max((limits.shared_bytes_per_block / 2 - (4 << 10)) >> shrink, 64)) {
+    geometry_.columns = has_adjacent_rows(problem);
+    place_bytes_ = place_bytes(problem, !geometry_.columns && width_ >= kLongRow);
+    // A small problem is spread thinly, so that every multiprocessor has warps to switch between.
+    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", 512);
+    const int64_t full_share =
+        std::clamp(knob("THREAD_BYTES", 128) * (place_bytes_ > element_bytes_ ? 3 : 2) / 2 / place_bytes_, 8,
+                   knob("MOST_SHARE", 64));
+    share_ =
+        std::clamp(width_ * rows_ / busy_threads, std::min<int64_t>(knob("LEAST_SHARE", 4), full_share), full_share);
+    is_small_ = share_ < full_share;
+    least_rows_ = geometry_.columns ? least_columns() : 1;
+  }
+
+  Geometry choose() {
+    choose_parts();
+    choose_threads();
+    return geometry_;
+  }
+
+ private:
+  static constexpr int64_t kLongRow = 4096;
+  static constexpr int64_t kFewestThreads = 128;
+
+  // Runs of 128 bytes suit memory best. Narrower ones keep a tall tile on chip.
+  [[nodiscard]] int64_t least_columns() const {
+    const int64_t on_chip =
+        (limits_.has_sm90_features ? kMaxCluster : 1) * std::min<int64_t>(knob("COLUMN_BLOCK", 32) << 10, most_bytes_);
+    int64_t columns = std::max(knob("RUN_BYTES", 128) / element_bytes_, 1);
+    if (columns * width_ * place_bytes_ > on_chip && columns / 2 * width_ * place_bytes_ <= largest_on_chip())
+      columns /= 2;
+    // Whole rows of a narrow array are one run, however odd their length.
+    const int64_t inner = extent_of(problem_, kInner);
+    if (inner < 2 * columns && (inner <= columns || inner * element_bytes_ % 32 != 0)) columns = inner;
+    if (hints_.rows > 0) columns = std::min<int64_t>(hints_.rows, inner);
+    return std::clamp<int64_t>(
+        columns, 1, std::min<int64_t>(kFewestThreads, std::max<int64_t>(most_bytes_ / 16 / place_bytes_, 1)));
+  }
+
+  [[nodiscard]] int64_t largest_on_chip() const { return (limits_.has_sm90_features ? kMaxCluster : 1) * most_bytes_; }
+
+  [[nodiscard]] Strategy preferred_strategy(int64_t bytes, int64_t wanted_parts) const {
+    if (problem_[kStatesIn]) return Strategy::split;
+    if (wanted_parts == 1) return Strategy::block;
+    // A second launch costs more than a block takes for a row of this size.
+    if (is_small_ && bytes <= knob("SMALL_BLOCK", 32) << 10) return Strategy::block;
+    if (!problem_[kOut]) return Strategy::split;
+    const int64_t clusters = ceil_div(rows_, least_rows_);
+    if (clusters * std::min<int64_t>(wanted_parts, kMaxCluster) < limits_.multiprocessors && wanted_parts > kMaxCluster)
+      return Strategy::split;
+    return limits_.has_sm90_features ? Strategy::cluster : Strategy::block;
+  }
+
+  // Keeps the partial states under 1% of the input plus 4 MB, with room for the merged ones.
+  [[nodiscard]] int64_t most_split_parts() const {
+    const int64_t state_bytes = int64_t{ops::state_fields(problem_.op)} * size_of(problem_.accumulator);
+    return std::max<int64_t>((width_ * element_bytes_ / 101 + (4 << 20) / rows_) / state_bytes - 1, 1);
+  }
+
+  void choose_parts() {
+    const int64_t bytes = width_ * least_rows_ * place_bytes_;
+    const int64_t most_places = std::max<int64_t>(most_bytes_ / (least_rows_ * place_bytes_), 1);
+    const int64_t fewest_parts = ceil_div(width_, most_places);
+    const int64_t slots = power_above(least_rows_);
+    const int64_t wanted_places = std::max<int64_t>(share_ * knob("PART_THREADS", 256) / slots, 1);
+    int64_t parts = width_ <= wanted_places * knob("BLOCK_SLACK", 2) ? 1 : ceil_div(width_, wanted_places);
+
+    Strategy strategy = hints_.strategy == Strategy::automatic || problem_[kStatesIn] ? preferred_strategy(bytes, parts)
+                                                                                      : hints_.strategy;
+    if (strategy == Strategy::block && fewest_parts > 1) strategy = Strategy::cluster;
+    if (strategy == Strategy::cluster && (!limits_.has_sm90_features || fewest_parts > kMaxCluster)) {
+      strategy = Strategy::split;
+    }
+    if (hints_.strategy != Strategy::automatic) parts = std::max<int64_t>(parts, 2);
+    if (strategy == Strategy::cluster) parts = power_above(parts);
+    if (strategy == Strategy::split && hints_.parts == 0) {
+      const int64_t most_parts = most_split_parts();
+      if (fewest_parts > most_parts && least_rows_ > 1) {
+        least_rows_ = power_above(least_rows_) / 2;
+        return choose_parts();
+      }
+      parts = std::min(parts, most_parts);
+    }
+    if (hints_.parts > 0) parts = hints_.parts;
+    if (strategy == Strategy::cluster) parts = std::min<int64_t>(parts, kMaxCluster);
+    parts = strategy == Strategy::block ? 1 : std::max(parts, fewest_parts);
+
+    // Parts start on a cache line if their rows do.
+    const int64_t alignment = geometry_.columns || width_ / parts < 256 ? 8 : 64;
+    const int64_t places = std::min(round_up(ceil_div(width_, parts), alignment), width_);
+    geometry_.extents[kAxis] = static_cast<int>(std::min(places, problem_.width));
+    geometry_.parts = ceil_div(width_, places);
+    geometry_.strategy = geometry_.parts == 1 ? Strategy::block : strategy;
+  }
+
+  void choose_threads() {
+    // A running sum stays accurate over this many places, since it takes them in packs.
+    constexpr int64_t kMostShare = 256;
+    const int64_t places = std::max(geometry_.extents[kAxis], 1);
+    const int64_t least_slots = power_above(least_rows_);
+    const int64_t most_lanes = kMaxThreads / least_slots;
+    int64_t lanes = hints_.lanes > 0 ? power_above(hints_.lanes) : power_above(ceil_div(places * 4, share_ * 5));
+    lanes = std::min(std::max(lanes, power_above(ceil_div(places, kMostShare))), most_lanes);
+
+    int64_t threads = hints_.threads > 0 ? power_above(hints_.threads) : knob("THREADS", kFewestThreads);
+    threads = std::min(threads, lanes * power_above(tile_rows_));
+    threads = std::clamp<int64_t>(std::max(threads, lanes * least_slots), kWarp, kMaxThreads);
+    const int64_t slots = threads / lanes;
+    const int64_t most_rows = std::max(most_bytes_ / (places * place_bytes_), least_rows_);
+    int64_t rows = slots * std::max<int64_t>(share_ * lanes / std::max<int64_t>(places, 4), 1);
+    if (hints_.rows > 0) rows = hints_.rows;
+    arrange(geometry_, problem_, threads, lanes, std::min(rows, most_rows));
+  }
+
+  const RowProblem& problem_;
+  const DeviceLimits& limits_;
+  const PlanHints& hints_;
+  int64_t width_;
+  int64_t rows_;
+  int64_t tile_rows_;  // the most that one tile could span
+  int element_bytes_;
+  int64_t most_bytes_;  // a tile, so that two blocks fit a multiprocessor
+  int place_bytes_ = 0;
+  int64_t share_ = 0;  // places a thread
+  bool is_small_ = false;
+  int64_t least_rows_ = 1;
+  Geometry geometry_;
+};
+
+}  // namespace
+
+std::int64_t extent_of(const RowProblem& problem, int dim) {
+  return dim == kAxis ? problem.width : dim <= problem.rows.size() ? problem.rows[dim - 1] : 1;
+}
+
+std::int64_t byte_stride(const RowProblem& problem, int slot, int dim) {
+  const RowOperand& operand = problem.operands[slot];
+  return (dim == kAxis ? operand.axis_stride : operand.strides[dim - 1]) *
+         (slot == kQuery ? 1 : size_of(operand.dtype));
+}
+
+bool can_share_buffer(const RowProblem& problem, Slot input) {
+  const RowOperand& out = problem[kOut];
+  if (!out || size_of(problem[input].dtype) != size_of(out.dtype)) return false;
+  auto difference = reinterpret_cast<std::intptr_t>(out.data) - reinterpret_cast<std::intptr_t>(problem[input].data);
+  for (int dim = 0; dim <= problem.rows.size(); ++dim) {
+    difference |= byte_stride(problem, kOut, dim) - byte_stride(problem, input, dim);
+  }
+  return difference % kChunkBytes == 0;
+}
+
+Geometry choose_geometry(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints, int shrink) {
+  return Chooser(problem, limits, hints, shrink).choose();
+}
+
+Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes) {
+  Geometry geometry;
+  const int64_t threads = std::max<int64_t>(lanes, 128);
+  arrange(geometry, problem, threads, lanes, threads / lanes);
+  return geometry;
+}
+
+Geometry merge_geometry(const RowProblem& problem, std::int64_t count) {
+  constexpr int64_t kStatesALane = 4;
+  constexpr int64_t kMostStatesALane = 16;
+  const int64_t lanes = std::min<int64_t>(power_above(ceil_div(count, kStatesALane)), kMaxThreads);
+  Geometry geometry = whole_row_geometry(problem, lanes);
+  geometry.extents[kAxis] = static_cast<int>(std::min(count, lanes * kMostStatesALane));
+  geometry.parts = ceil_div<int64_t>(count, geometry.extents[kAxis]);
+  return geometry;
+}
+
+}  // namespace sumexp::plan

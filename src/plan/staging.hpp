@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plan/geometry.hpp"
+
+namespace sumexp::plan {
+
+// Lays the problem's operands out in shared memory from `plan.shared_bytes` on, and says how each is copied.
+// May also interleave the plan's rows.
+void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geometry, const DeviceLimits& limits);
+
+}  // namespace sumexp::plan

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "plan/geometry.hpp"
+
+namespace sumexp::plan {
+
+// A launch that stages nothing.
+TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts parts);
+
+// Works out one launch. Its shared memory may exceed the device's.
+TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits);
+
+}  // namespace sumexp::plan

@@ -1,0 +1,290 @@
+// Replays the tile kernel's index arithmetic on the host, with addresses standing in for values.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "core/layout.hpp"
+#include "plan/row_plan.hpp"
+#include "plan/tile_index.hpp"
+#include "plan/topk_plan.hpp"
+
+namespace sumexp::plan {
+namespace {
+
+constexpr DeviceLimits kH100{132, 2048, 228 << 10, 227 << 10, 50 << 20, true};
+constexpr std::array kDevices = {
+    kH100,
+    DeviceLimits{170, 1536, 100 << 10, 99 << 10, 96 << 20, true},    // RTX 5090
+    DeviceLimits{108, 2048, 164 << 10, 163 << 10, 40 << 20, false},  // A100
+    DeviceLimits{80, 2048, 96 << 10, 96 << 10, 6 << 20, false},      // V100
+    DeviceLimits{40, 1024, 64 << 10, 64 << 10, 4 << 20, false},      // T4
+};
+
+// An address that is never followed.
+void* fake_address(std::intptr_t address) { return std::bit_cast<void*>(address); }
+std::intptr_t number_of(const void* pointer) { return std::bit_cast<std::intptr_t>(pointer); }
+
+class Generator {
+ public:
+  explicit Generator(int seed) : engine_(seed) {}
+
+  int below(int bound) { return static_cast<int>(engine_() % bound); }
+  std::int64_t up_to(double most) {
+    const double size = std::pow(std::max(most, 1.0), std::uniform_real_distribution<>()(engine_));
+    const auto count = static_cast<std::int64_t>(size + 0.5);
+    return below(3) == 0 ? power_above(count / 2) : count;
+  }
+
+  RowProblem problem(double most_places) {
+    RowProblem problem;
+    problem.width = problem.settings.length = up_to(most_places);
+    for (int d = below(4); d > 0; --d) {
+      const std::int64_t rows = up_to(most_places / static_cast<double>(problem.width * problem.rows.product()));
+      if (rows > 1) problem.rows.push_back(rows);
+    }
+    const auto dtype = static_cast<DType>(below(4));
+    if (dtype == DType::float64) problem.accumulator = dtype;
+    std::vector<int> order(problem.rows.size() + 1);
+    std::iota(order.begin(), order.end(), 0);
+    if (order.size() > 1 && below(3) == 0) std::swap(order[0], order[1]);
+    const bool is_tidy = below(2) == 0;
+    for (const Slot slot : {kScores, kFirst, kBias, kMask, kOut}) {
+      if (slot != kScores && below(4) < (slot == kOut ? 1 : 3)) continue;
+      if (!is_tidy && below(4) == 0) std::shuffle(order.begin(), order.end(), engine_);
+      const DType own = slot == kMask ? DType::boolean : below(6) == 0 ? static_cast<DType>(below(4)) : dtype;
+      problem.operands[slot] = operand(problem, slot, own, order, is_tidy);
+    }
+    problem.settings.causal = below(4) == 0;
+    return problem;
+  }
+
+  PlanHints hints() {
+    if (below(2) == 0) return {};
+    const auto maybe = [&](double most) { return below(2) == 0 ? 0 : static_cast<int>(up_to(most)); };
+    return {static_cast<Strategy>(below(4)), maybe(2048), maybe(1024), maybe(2000), maybe(100)};
+  }
+
+ private:
+  RowOperand operand(const RowProblem& problem, Slot slot, DType dtype, const std::vector<int>& order, bool is_tidy) {
+    RowOperand operand{{nullptr, dtype}, 0, problem.rows};
+    std::int64_t stride = !is_tidy && below(8) == 0 ? 2 : 1;
+    for (const int dim : order) {
+      const bool broadcasts = slot != kOut && below(slot >= kBias ? 3 : 30) == 0;
+      const std::int64_t sign = !is_tidy && below(8) == 0 ? -1 : 1;
+      (dim == 0 ? operand.axis_stride : operand.strides[dim - 1]) = broadcasts ? 0 : sign * stride;
+      if (!broadcasts) stride *= extent_of(problem, dim) + (!is_tidy && below(3) == 0 ? below(9) : 0);
+    }
+    operand.data = fake_address((std::intptr_t{slot + 1} << 48) + (is_tidy ? 0 : below(16) * size_of(dtype)));
+    return operand;
+  }
+
+  std::mt19937_64 engine_;
+};
+
+void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
+  EXPECT_GE(plan.blocks, 1);
+  EXPECT_TRUE(plan.map.threads % kWarp == 0 && plan.map.threads <= kMaxThreads && plan.map.slots() >= 1);
+  EXPECT_LE(plan.shared_bytes, limits.shared_bytes_per_block);
+  const bool exchanges = plan.parts == Parts::cluster || plan.map.warp_lane_bits < plan.map.lane_bits;
+  EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots());
+  EXPECT_TRUE(plan.parts != Parts::cluster || (limits.has_sm90_features && plan.grid[kAxis].divisor() <= kMaxCluster));
+  for (const Staging& staging : plan.staging)
+    EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);
+}
+
+// One block. Each staged byte holds the global address that it came from or is meant for.
+class Block {
+ public:
+  Block(const TilePlan& plan, int block, Generator& generator)
+      : plan_(plan), shared_(plan.shared_bytes), ranges_(plan.rows) {
+    for (int slot = 0; slot < kSlots; ++slot) locate(plan, block, slot, tile_);
+    for (Range& range : ranges_) {
+      const int end = plan.clips ? generator.below(tile_.extents[kAxis] + 1) : tile_.extents[kAxis];
+      range = {plan.scans_mask ? generator.below(end + 1) : 0, end};
+    }
+  }
+
+  // Returns how many places its lanes took or had hidden, and lists the elements of kOut that it wrote.
+  std::int64_t replay(std::vector<std::intptr_t>& written) {
+    for (int slot = 0; slot < kOut; ++slot) {
+      copy(slot, [&](std::intptr_t global, int shared) { shared_.at(shared) = global; });
+    }
+    std::int64_t places = 0;
+    for (int thread = 0; thread < plan_.map.threads; ++thread) {
+      for (int row = plan_.map.slot_of(thread); row < plan_.rows; row += plan_.map.slots()) {
+        places += take_row(row, plan_.map.lane_of(thread));
+      }
+    }
+    copy(kOut, [&](std::intptr_t global, int shared) {
+      faults_ += shared_.at(shared) != global ? 1 : 0;
+      written.push_back(global);
+    });
+    EXPECT_EQ(faults_, 0);
+    return places;
+  }
+
+ private:
+  template <class Move>
+  void copy(int slot, Move move) {
+    const Staging& staging = plan_.staging[slot];
+    const Box& box = tile_.boxes[slot];
+    const auto span = [&](const std::byte* global, int shared, int bytes, int alignment) {
+      faults_ += (number_of(global) | shared | bytes) % alignment != 0 ? 1 : 0;
+      faults_ += shared < staging.offset || shared + bytes > staging.offset + staging.bytes ? 1 : 0;
+      for (int i = 0; i < bytes; i += staging.element_bytes) move(number_of(global) + i, shared + i);
+    };
+    const auto chunk = [&](const std::byte* global, int shared) { span(global, shared, kChunkBytes, kChunkBytes); };
+    const int threads = plan_.map.threads;
+    for (int thread = 0; thread < threads; ++thread) {
+      if (staging.method == CopyMethod::bulk) {
+        for_each_bulk(
+            staging, box, ranges_.data(), thread, threads,
+            [&](const std::byte* global, int shared, int bytes) { span(global, shared, bytes, kChunkBytes); });
+      } else if (staging.method == CopyMethod::chunks) {
+        for_each_chunk(staging, box, ranges_.data(), thread, threads, chunk);
+      }
+    }
+    for (int index = 0; index < staging.loose_elements; ++index) {
+      const Element element = loose_element(staging, box, ranges_.data(), index);
+      if (element.global != nullptr) span(element.global, element.shared, staging.element_bytes, staging.element_bytes);
+    }
+  }
+
+  [[nodiscard]] int staged_at(int slot, const RowPosition& row, int place) const {
+    const Staging& staging = plan_.staging[slot];
+    return row_address(staging, tile_.boxes[slot].origin, row) + place * staging.strides[kAxis];
+  }
+
+  void visit_place(const RowPosition& row, int place, bool is_visible, bool starts_group) {
+    for (int slot = 0; slot < kPlaceSlots; ++slot) {
+      if (!plan_.has(static_cast<Slot>(slot))) continue;
+      const std::intptr_t global = number_of(tile_.origins[slot]) + place * plan_.strides[kAxis][slot] +
+                                   row.inner * plan_.strides[kInner][slot] + row.outer * plan_.strides[kOuter][slot];
+      const int shared = staged_at(slot, row, place);
+      faults_ += starts_group && shared % (kGroup * plan_.staging[slot].element_bytes) != 0 ? 1 : 0;
+      faults_ += slot != kOut && is_visible && shared_.at(shared) != global ? 1 : 0;
+      if (slot == kOut) shared_.at(shared) = global;
+    }
+  }
+
+  int take_row(int row, int lane) {
+    const RowPosition position = position_of(plan_, tile_.extents, row);
+    if (!position.exists) return 0;
+    const Range range = ranges_.at(static_cast<std::size_t>(row) * plan_.range_stride);
+    int places = 0;
+    const int phase = staged_at(kScores, position, 0) / plan_.staging[kScores].element_bytes;
+    for_each_pack<16>(plan_, lane, range, phase, [&]<int N>(std::integral_constant<int, N>, int first) {
+      for (int i = 0; i < N; ++i, ++places) {
+        const int place = first + place_in_pack<N>(plan_.groups, plan_.map.lane_bits, i);
+        faults_ += place < range.begin || place >= range.end ? 1 : 0;
+        visit_place(position, place, true, plan_.groups && N >= kGroup && i % kGroup == 0);
+      }
+    });
+    for (int place = 0; place < tile_.extents[kAxis] && lane == 0; ++place) {
+      if (place >= range.begin && place < range.end) continue;
+      visit_place(position, place, false, false);
+      ++places;
+    }
+    return places;
+  }
+
+  const TilePlan& plan_;
+  Tile tile_{};
+  std::vector<std::intptr_t> shared_;
+  std::vector<Range> ranges_;
+  int faults_ = 0;
+};
+
+std::vector<std::intptr_t> sorted_addresses(const RowProblem& problem, Slot slot) {
+  Dims shape = problem.rows;
+  Dims strides = problem[slot].strides;
+  shape.push_back(problem.width);
+  strides.push_back(problem[slot].axis_stride);
+  std::vector<std::intptr_t> addresses;
+  for_each_offset(shape, strides, [&](std::int64_t offset) {
+    addresses.push_back(number_of(problem[slot].data) + offset * size_of(problem[slot].dtype));
+  });
+  std::ranges::sort(addresses);
+  return addresses;
+}
+
+TEST(TilePlan, TakesEachPlaceOnceAndWritesEachResultOnce) {
+  for (int seed = 0; seed < 3000 && !HasFailure(); ++seed) {
+    Generator generator(seed);
+    const RowProblem problem = generator.problem(seed % 10 == 0 ? 2e5 : 1e4);
+    DeviceLimits limits = kDevices.at(generator.below(2) * generator.below(kDevices.size()));
+    if (generator.below(2) == 0) limits.multiprocessors = 1;  // so that small problems get the plans of large ones
+    const RowPlan row_plan(problem, limits, generator.hints());
+    SCOPED_TRACE(testing::Message() << "seed " << seed << '\n' << row_plan.describe());
+    std::vector<std::intptr_t> written;
+    row_plan.for_each_launch(fake_address(16), [&](const TilePlan& plan) {
+      expect_within_limits(plan, limits);
+      if (plan.parts == Parts::of_states) return;
+      std::int64_t places = 0;
+      for (int block = 0; block < plan.blocks && !HasFailure(); ++block) {
+        places += Block(plan, block, generator).replay(written);
+      }
+      EXPECT_EQ(places, problem.width * problem.rows.product());
+    });
+    std::ranges::sort(written);
+    EXPECT_TRUE(!problem[kOut] || written == sorted_addresses(problem, kOut));
+  }
+}
+
+TEST(TilePlan, StaysWithinEachDevicesLimitsAndItsScratch) {
+  for (int seed = 0; seed < 20000 && !HasFailure(); ++seed) {
+    Generator generator(seed);
+    const RowProblem problem = generator.problem(seed % 2 == 0 ? 4e9 : 1e7);
+    const DeviceLimits& limits = kDevices.at(seed % kDevices.size());
+    const RowPlan row_plan(problem, limits, seed % 2 == 0 ? PlanHints{} : generator.hints());
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const std::int64_t state_bytes = 2L * size_of(problem.accumulator);
+    row_plan.for_each_launch(fake_address(16), [&](const TilePlan& plan) {
+      expect_within_limits(plan, limits);
+      if (!plan.has(kStatesOut)) return;
+      const std::int64_t end =
+          number_of(plan.data[kStatesOut]) + plan.grid[kAxis].divisor() * problem.rows.product() * state_bytes;
+      EXPECT_LE(end, 16 + row_plan.scratch_values() * size_of(problem.accumulator));
+    });
+
+    const Selection selection{generator.up_to(static_cast<double>(problem.width))};
+    const RowPlan fold(problem, limits, topk_fold_hints(problem, selection, {}));
+    const TopkLaunch top = plan_selection(problem, selection, fold, fake_address(16), limits);
+    expect_within_limits(top.tiles, limits);
+    EXPECT_GE(top.tiles.map.lanes(), top.selection.batch);
+  }
+}
+
+TEST(TilePlan, PartialStatesStayUnderOnePercentOfADenseInput) {
+  for (int seed = 0; seed < 5000; ++seed) {
+    Generator generator(seed);
+    RowProblem problem;
+    problem.op = seed % 2 == 0 ? RowOp::log_softmax : RowOp::softmax;
+    problem.width = problem.settings.length = generator.up_to(1e8);
+    problem.rows = {generator.up_to(4e9 / static_cast<double>(problem.width)) + 1};
+    const bool columns = seed % 4 < 2;
+    problem.operands[kScores] = problem.operands[kOut] = {
+        {fake_address(256), DType::bfloat16}, columns ? problem.rows[0] : 1, {columns ? 1 : problem.width}};
+    const RowPlan row_plan(problem, kDevices.at(seed % kDevices.size()), {});
+    ASSERT_LE(row_plan.scratch_values() * 4, problem.width * problem.rows[0] * 2 / 100 + (4 << 20))
+        << row_plan.describe();
+  }
+}
+
+TEST(FastDivisor, MatchesDivision) {
+  Generator generator(0);
+  for (int i = 0; i < 100000; ++i) {
+    const auto divisor = static_cast<int>(generator.up_to(1.07e9));
+    const int number = i % 2 == 0 ? 0x7fffffff - generator.below(divisor) : generator.below(0x7fffffff);
+    const auto [quotient, remainder] = FastDivisor(divisor).divide(number);
+    ASSERT_TRUE(quotient == number / divisor && remainder == number % divisor) << number << " / " << divisor;
+  }
+}
+
+}  // namespace
+}  // namespace sumexp::plan
