@@ -31,13 +31,15 @@ nb::object run_kernel(std::string_view name, const nb::tuple& arguments) {
 }
 
 nb::object run(std::string_view name, const nb::tuple& arguments) {
-  if (!needs_torch_layer(arguments)) {
+  const TorchLayer layer = torch_layer_for(arguments);
+  if (layer == TorchLayer::autograd) return imported<"sumexp._torch", "record">()(name, arguments);
+  if (layer == TorchLayer::none) {
     try {
       return run_kernel(name, arguments);
     } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): PyTorch's dispatcher may still take it
     }
   }
-  return imported<"sumexp._torch", "apply">()(name, arguments);
+  return imported<"sumexp._torch", "dispatch">()(name, arguments);
 }
 
 nb::handle class_of(const Error& error) {

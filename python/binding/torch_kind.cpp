@@ -109,18 +109,20 @@ bool is_transforming() {
 
 }  // namespace
 
-bool needs_torch_layer(const nb::tuple& arguments) {
+TorchLayer torch_layer_for(const nb::tuple& arguments) {
   bool has_tensor = false;
+  bool requires_grad = false;
   for (const nb::handle argument : arguments) {
     if (ArrayKind::of(argument) != &kind) continue;
-    has_tensor = true;
     const nb::handle type = argument.type();
-    if (!type.is(imported<"torch", "Tensor">()) && !type.is(imported<"torch.nn", "Parameter">())) return true;
-    if (is_true(argument.attr(interned<"requires_grad">())) && is_true(imported<"torch", "is_grad_enabled">()())) {
-      return true;
+    if (!type.is(imported<"torch", "Tensor">()) && !type.is(imported<"torch.nn", "Parameter">())) {
+      return TorchLayer::dispatcher;
     }
+    has_tensor = true;
+    requires_grad = requires_grad || is_true(argument.attr(interned<"requires_grad">()));
   }
-  return has_tensor && is_transforming();
+  if (has_tensor && is_transforming()) return TorchLayer::dispatcher;
+  return requires_grad && is_true(imported<"torch", "is_grad_enabled">()()) ? TorchLayer::autograd : TorchLayer::none;
 }
 
 }  // namespace sumexp::python

@@ -4,9 +4,14 @@
 
 namespace sumexp::python {
 
-// Whether PyTorch must see a call: it would record it for autograd, is tracing or transforming, or has a subclass in
-// it.
-bool needs_torch_layer(const nb::tuple& arguments);
+// How much of PyTorch must see a call.
+enum class TorchLayer : std::uint8_t {
+  none,
+  autograd,    // it has plain tensors, and a gradient is wanted
+  dispatcher,  // it is being traced or transformed, or has a tensor subclass
+};
+
+TorchLayer torch_layer_for(const nb::tuple& arguments);
 
 // Thrown for a tensor that is no strided array, such as a meta, sparse or batched one. A TypeError, if nothing takes
 // it.

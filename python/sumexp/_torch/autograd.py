@@ -1,0 +1,85 @@
+"""Saving for the backward pass, and running it, for any Operation."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sumexp._torch.operation import Arguments, Dropped, Operation, as_tuple
+
+
+def needed_by(ctx: Any, operation: Operation) -> list[str]:
+    return list(compress(operation.parameters, ctx.needs_input_grad))
+
+
+def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Collection[str]) -> None:
+    """Tensors go through save_for_backward, so that version checks and checkpointing see them."""
+    values = list(a)
+    for name in operation.unused_by_gradients(a, needed):
+        tensor = getattr(a, name)
+        values[a._fields.index(name)] = Dropped(tensor.dtype, tensor.shape)
+    places = [i for i in operation.arrays if isinstance(values[i], Tensor)]
+    tensors = [values[i] for i in places]
+    for i in places:
+        values[i] = None
+    ctx.save_for_backward(*tensors, *(as_tuple(result) if operation.keeps_results else ()))
+    ctx.kept = values, places, needed
+
+
+def backward(ctx: Any, operation: Operation, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    values, places, needed = ctx.kept
+    values, tensors = values.copy(), ctx.saved_tensors
+    for i, tensor in zip(places, tensors, strict=False):
+        values[i] = tensor
+    a = operation.arguments(values)
+    found = operation.backward(ctx, a, tensors[len(places) :], grads, needed)
+    if len(found) < len(needed):
+        found |= composed_gradients(operation, a, grads, [name for name in needed if name not in found])
+    return tuple(map(found.get, operation.parameters))
+
+
+def composed_gradients(
+    operation: Operation, a: Arguments, grads: Sequence[Tensor], names: Sequence[str]
+) -> dict[str, Tensor]:
+    def floating_results(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return tuple(r for r in as_tuple(operation.composed(a._replace(**inputs))) if r.is_floating_point())
+
+    results, pull_back, *_ = torch.func.vjp(floating_results, {name: getattr(a, name) for name in names})
+    found: dict[str, Tensor] = pull_back(tuple(g.expand_as(r) for g, r in zip(grads, results, strict=False)))[0]
+    return found
+
+
+def _function(operation: Operation, **members: Any) -> Any:
+    methods = {name: staticmethod(m) if callable(m) else m for name, m in members.items()}
+    methods["backward"] = staticmethod(lambda ctx, *grads: backward(ctx, operation, grads))
+    return type("Sumexp" + operation.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+
+def recorded(operation: Operation) -> Callable[..., Any]:
+    """The cheapest way into eager autograd."""
+
+    def forward(ctx: Any, *values: Any) -> Any:
+        a, needed = operation.arguments(values), needed_by(ctx, operation)
+        result = operation.forward(ctx, a, needed)
+        save(ctx, operation, a, result, needed)
+        return result
+
+    # What Function.apply adds to its base's is for torch.func alone.
+    apply: Callable[..., Any] = super(torch.autograd.Function, _function(operation, forward=forward)).apply
+    return apply
+
+
+def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[..., Any]:
+    """The form that torch.func can differentiate, which an operator's own autograd formula is not."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        a = operation.arguments(inputs)
+        save(ctx, operation, a, output, needed_by(ctx, operation))
+
+    function = _function(
+        operation, forward=lambda *values: operator(*values), setup_context=setup_context, generate_vmap_rule=True
+    )
+    apply: Callable[..., Any] = function.apply
+    return apply

@@ -1,0 +1,38 @@
+"""The rule for torch.vmap."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sumexp._torch.layout import reduced_dims
+from sumexp._torch.operation import Arguments, Operation, Role
+
+
+def run_batched(operation: Operation, a: Arguments, dims: Sequence[int | None], size: int) -> Any:
+    """Runs `size` calls, with each argument batched along its entry in `dims`. The results have the batch first."""
+    roles = list(operation.parameters.values())
+    if operation.lead is not None and operation.batches_as_rows(a):
+        rank = getattr(a, operation.lead).dim() - (dims[a._fields.index(operation.lead)] is not None)
+        if rank > 0 and all(dim is None for dim, role in zip(dims, roles, strict=True) if role is Role.ASIDE):
+            axes = [axis + 1 for axis in reduced_dims(operation.name, a.axis, rank)]
+            return operation(*(_widened(*each, size, rank + 1, axes) for each in zip(a, roles, dims, strict=True)))
+    return torch.vmap(lambda *values: operation.composed(operation.arguments(values)), tuple(dims))(*a)
+
+
+def _widened(value: Any, role: Role, dim: int | None, size: int, rank: int, axes: list[int]) -> Any:
+    """The argument of one row operation over the whole batch."""
+    if role in (Role.AXES, Role.AXIS):
+        return axes if role is Role.AXES else axes[0]
+    if not isinstance(value, Tensor) or role is Role.ASIDE:
+        return value
+    if dim is None:
+        is_shared = role is Role.BROADCAST or (role is Role.NUMBERS and value.dim() == 0)
+        return value if is_shared else value.expand(size, *value.shape)
+    value = value.movedim(dim, 0)
+    if role is Role.BROADCAST:
+        return value[(slice(None), *[None] * (rank - value.dim()))]
+    if role is Role.NUMBERS and value.dim() == 1:
+        return value[(slice(None), *[None] * (rank - len(axes) - 1))]
+    return value

@@ -1,0 +1,162 @@
+"""The softmax family, logsumexp and top-k."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from sumexp._call import call
+from sumexp._torch import formulas
+from sumexp._torch.backward import BackwardOf
+from sumexp._torch.layout import accumulator, empty_ordered, empty_places, empty_rows, reduced_dims
+from sumexp._torch.operation import Arguments, Operation, Role
+
+OPTIONS = {
+    "axis": Role.AXES,
+    "temperature": Role.NUMBERS,
+    "softcap": Role.FLOAT,
+    "bias": Role.BROADCAST,
+    "mask": Role.BROADCAST,
+    "lengths": Role.NUMBERS,
+    "causal": Role.BOOL,
+    "dtype": Role.DTYPE,
+}
+
+
+def _scores(name: str, a: Arguments, sign: int = 1) -> tuple[Tensor, list[int], Tensor | None]:
+    """The scores, their axes and their visible places."""
+    dims = reduced_dims(name, a.axis, a.x.dim())
+    keep = formulas.visible(a.x, a, dims)
+    return formulas.scores(sign * a.x.to(accumulator(a.x)), a, dims, keep), dims, keep
+
+
+def _log_probabilities(scores: Tensor, dims: Sequence[int], keep: Tensor | None) -> Tensor:
+    if keep is None:
+        return formulas.log_softmax(scores, dims)
+    live = formulas.has_weight(scores, dims)
+    return formulas.kept(keep & live, formulas.log_softmax(formulas.kept(live, scores), dims), -math.inf)
+
+
+def _gradients(name: str, a: Arguments, y: Tensor, grad: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
+    """Those in `x` and `bias`, of `y = name(x, ...)`."""
+    found, hiding = {}, (a.bias, a.mask, a.lengths, a.causal)
+    if "x" in needed:
+        x = None if a.softcap is None else a.x
+        found["x"] = call(f"{name}_backward", grad, y, x, a.axis, a.temperature, a.softcap, *hiding, a.x.dtype, None)
+    if "bias" in needed:
+        is_unscaled = name != "softmin" and a.softcap is None and type(a.temperature) is float and a.temperature == 1
+        if is_unscaled and "x" in found and a.x.dtype == a.bias.dtype:
+            in_scores = found["x"]
+        else:
+            kernel = "log_softmax_backward" if name == "log_softmax" else "softmax_backward"
+            in_scores = call(kernel, grad, y, None, a.axis, 1.0, None, *hiding, a.bias.dtype, None)
+        found["bias"] = in_scores.sum_to_size(a.bias.shape)
+    return found
+
+
+class Softmax(Operation):
+    lead, takes_out, keeps_results = "x", True, True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, x=Role.ARRAY, **OPTIONS)
+
+    def empty(self, a: Arguments) -> Tensor:
+        return empty_places(a.x, a.dtype)
+
+    def composed(self, a: Arguments) -> Tensor:
+        logs = _log_probabilities(*_scores(self.name, a, -1 if self.name == "softmin" else 1))
+        return (logs if self.name == "log_softmax" else logs.exp()).to(a.dtype or a.x.dtype)
+
+    def unused_by_gradients(self, a: Arguments, needed: Collection[str]) -> Collection[str]:
+        return ("x",) if a.softcap is None and "temperature" not in needed else ()
+
+    def gradients(
+        self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
+    ) -> dict[str, Tensor]:
+        return _gradients(self.name, a, results[0], grads[0], needed)
+
+
+class SoftmaxBackward(Operation):
+    lead, takes_out = "y", True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, grad=Role.ARRAY, y=Role.ARRAY, x=Role.ARRAY, **OPTIONS)
+
+    def empty(self, a: Arguments) -> Tensor:
+        return empty_places(a.y, a.dtype)
+
+    def composed(self, a: Arguments) -> Tensor:
+        dims, wide = reduced_dims(self.name, a.axis, a.y.dim()), accumulator(a.y)
+        keep = formulas.visible(a.y, a, dims)
+        y, grad = a.y.to(wide), formulas.kept(keep, a.grad.to(wide))
+        if self.name == "log_softmax_backward":
+            result = formulas.kept(formulas.has_weight(y, dims), grad - y.exp() * formulas.row_sum(grad, dims))
+        else:
+            result = y * (grad - formulas.row_sum(grad * y, dims)) * (-1 if self.name == "softmin_backward" else 1)
+        if a.softcap is not None:
+            x = formulas.kept(keep, a.x.to(wide))
+            result = result * (1 - torch.tanh(x.masked_fill(x.isinf(), 0) / a.softcap) ** 2)
+        return formulas.kept(keep, result / formulas.per_row(a.temperature, dims)).to(a.dtype or a.y.dtype)
+
+
+class LogSumExp(Operation):
+    lead = "x"
+
+    def empty(self, a: Arguments) -> Tensor:
+        return empty_rows(a.x, reduced_dims(self.name, a.axis, a.x.dim()), a.dtype or a.x.dtype, a.keepdims)
+
+    def composed(self, a: Arguments) -> Tensor:
+        scores, dims, _ = _scores(self.name, a)
+        live = formulas.has_weight(scores, dims)
+        result = formulas.kept(live, formulas.logsumexp(formulas.kept(live, scores), dims), -math.inf)
+        return (result if a.keepdims else result.squeeze(dims)).to(a.dtype or a.x.dtype)
+
+    def gradients(
+        self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
+    ) -> dict[str, Tensor]:
+        return {"x": call("logsumexp_backward", grads[0], *a)} if "x" in needed else {}
+
+
+class TopK(Operation):
+    lead, has_several_results, keeps_results = "x", True, True
+
+    def empty(self, a: Arguments) -> tuple[Tensor, ...]:
+        shape = list(a.x.shape)
+        shape[self._dim(a)] = a.k
+        return tuple(empty_ordered(a.x, shape, a.x.stride(), dtype) for dtype in (a.x.dtype, torch.int64))
+
+    def composed(self, a: Arguments) -> tuple[Tensor, Tensor]:
+        scores, dims, keep = _scores(self.name, a)
+        indices = scores.sort(stable=True, dim=dims[0], descending=True).indices.narrow(dims[0], 0, a.k)
+        if a.renormalize:
+            keep = None if keep is None else keep.expand_as(scores).gather(dims[0], indices)
+            logs = _log_probabilities(scores.gather(dims[0], indices), dims, keep)
+        else:
+            logs = _log_probabilities(scores, dims, keep).gather(dims[0], indices)
+        return (logs if a.log else logs.exp()).to(a.x.dtype), indices
+
+    def gradients(
+        self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
+    ) -> dict[str, Tensor]:
+        """Those of a softmax over whole rows, in which renormalising hides the places that were not picked."""
+        dim, indices, name = self._dim(a), results[1], "log_softmax" if a.log else "softmax"
+        if a.renormalize:
+            picked = torch.zeros_like(a.x, dtype=torch.bool).scatter(dim, indices, True)
+            a = a._replace(mask=picked if a.mask is None else picked & (a.mask != 0))
+        y = call(name, *a[: 1 + len(OPTIONS)], None)
+        return _gradients(name, a, y, torch.zeros_like(y).scatter(dim, indices, grads[0]), needed)
+
+    def _dim(self, a: Arguments) -> int:
+        return reduced_dims(self.name, a.axis, a.x.dim())[0]
+
+
+_LOGSUMEXP = LogSumExp("logsumexp", x=Role.ARRAY, **OPTIONS, keepdims=Role.BOOL)
+
+OPERATIONS = [
+    *(Softmax(name) for name in ("softmax", "log_softmax", "softmin")),
+    *(SoftmaxBackward(f"{name}_backward") for name in ("softmax", "log_softmax", "softmin")),
+    _LOGSUMEXP,
+    BackwardOf(_LOGSUMEXP),
+    TopK("topk_softmax", x=Role.ARRAY, **OPTIONS, k=Role.INT, renormalize=Role.BOOL, log=Role.BOOL),
+]
