@@ -1,4 +1,4 @@
-"""Where the binding hands over a call that PyTorch must see. Each kernel has an Operation in one of the modules here."""
+"""Where the binding hands over a call that PyTorch must see. Each kernel has an Operation in a module here."""
 
 from typing import Any
 
