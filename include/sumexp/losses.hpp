@@ -35,8 +35,9 @@ struct LossOptions {
 // Where a gradient goes.
 struct Destination {
   std::optional<View> out = {};  // a new tensor by default; may be the logits themselves
-  // `out` holds the gradient for an upstream gradient of 1, so a scalar upstream of 1 leaves nothing to do.
+  // `out` holds the gradient for an upstream gradient of `unit`, so that same scalar leaves nothing to do.
   bool holds_unit_gradient = false;
+  double unit = 1;
 };
 
 struct LossAndGradient {

@@ -43,6 +43,7 @@ class Call : private Allocator {
     return {};
   }
 
+  [[nodiscard]] bool has_next() const { return taken_ < arguments_.size(); }
   [[nodiscard]] nb::handle peek() const;
   // The memory of an array, or of what NumPy makes of the object. It lasts as long as the call.
   View read(nb::handle object, const char* role);

@@ -18,7 +18,7 @@ double only_value(const View& view) {
 }  // namespace
 
 nb::handle Call::peek() const {
-  if (taken_ >= arguments_.size()) fail(ErrorKind::type, "too few arguments");
+  if (!has_next()) fail(ErrorKind::type, "too few arguments");
   return PyTuple_GET_ITEM(arguments_.ptr(), taken_);
 }
 

@@ -28,28 +28,30 @@ const Kernel kCrossEntropy("cross_entropy", [](Call& call) {
   return call.wrap(call.run([&](const Context& context) { return cross_entropy(logits, target, options, context); }));
 });
 
-// The loss, and the gradient for an upstream gradient of 1.
+// The loss, and the gradient for the upstream `grad`, where None means 1.
 const Kernel kCrossEntropyWithGradient("cross_entropy_with_gradient", [](Call& call) -> nb::object {
   call.rename("cross_entropy");
+  const std::optional<View> grad = call.optional(&Call::array, "grad");
   const View logits = call.array("logits");
   const View target = call.array("target");
   const LossOptions options = read_loss_options(call);
   const LossAndGradient both = call.run(
-      [&](const Context& context) { return cross_entropy_with_gradient({}, logits, target, options, {}, context); });
+      [&](const Context& context) { return cross_entropy_with_gradient(grad, logits, target, options, {}, context); });
   return nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient));
 });
 
-// `out`, if given, holds that gradient.
+// Two more arguments may follow: a gradient from the kernel above, to correct in place, and the `grad` that it had.
 const Kernel kCrossEntropyBackward("cross_entropy_backward", [](Call& call) {
   const View grad = call.array("grad");
   const View logits = call.array("logits");
   const View target = call.array("target");
   const LossOptions options = read_loss_options(call);
-  const std::optional<View> out = call.optional(&Call::out, "out");
+  const Destination destination =
+      call.has_next() ? Destination{call.out("out"), true, call.number("unit")} : Destination{};
   const Tensor gradient = call.run([&](const Context& context) {
-    return cross_entropy_backward(grad, logits, target, options, {out, out.has_value()}, context);
+    return cross_entropy_backward(grad, logits, target, options, destination, context);
   });
-  return out ? call.written() : call.wrap(gradient);
+  return destination.out ? call.written() : call.wrap(gradient);
 });
 
 const Kernel kTokenLogprobs("token_logprobs", [](Call& call) -> nb::object {

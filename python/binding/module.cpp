@@ -65,9 +65,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
-  module.attr("version") = SUMEXP_VERSION;
-  module.attr("has_cuda") = static_cast<bool>(SUMEXP_HAS_CUDA);
-  module.def("cuda_device_count", cuda_device_count);
   module.def("run", run);
   module.def("run_kernel", run_kernel);
   for (const auto define : definitions()) define(module);

@@ -114,6 +114,7 @@ Tensor cross_entropy_backward(const View& grad, const View& logits, const View& 
     CrossEntropyCall call(logits, target, options, context);
     call.read_grad(grad);
     call.settings().skip_if_unit_upstream = destination.holds_unit_gradient && grad.rank() == 0;
+    call.settings().unit_upstream = destination.unit;
     Tensor gradient = call.write_gradient(destination);
     call.compute();
     return gradient;

@@ -76,8 +76,9 @@ struct RowSettings {
   // Upstream gradients, 1 if absent, are multiplied by `factor` and divided by the scalar at `divisor`.
   double factor = 1;
   Buffer divisor;
-  bool skip_if_unit_upstream = false;  // kUpstream is one scalar; if it is 1, the call does nothing
-  bool gradient_of_first = false;      // for KL: emit the gradient in q, not in p
+  bool skip_if_unit_upstream = false;  // kUpstream is one scalar; if it is unit_upstream, the call does nothing
+  double unit_upstream = 1;
+  bool gradient_of_first = false;  // for KL: emit the gradient in q, not in p
 };
 
 struct RowOperand : Buffer {

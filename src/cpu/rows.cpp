@@ -19,7 +19,9 @@ void run_rows(const RowProblem& problem, const Context& context) {
   const Tiling tiling = tile_rows(problem, SUMEXP_FOR_TARGET(vector_bytes)(), context.hints);
   if (context.explanation != nullptr) return explain(problem, tiling, *context.explanation);
   const RowOperand& upstream = problem[kUpstream];
-  if (problem.settings.skip_if_unit_upstream && load_as<double>(upstream.data, upstream.dtype, 0) == 1) return;
+  if (problem.settings.skip_if_unit_upstream &&
+      load_as<double>(upstream.data, upstream.dtype, 0) == problem.settings.unit_upstream)
+    return;
   SUMEXP_FOR_TARGET(run_tiles)(problem, tiling);
 }
 

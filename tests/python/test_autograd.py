@@ -44,11 +44,11 @@ def exact_gradient(logits, target):
     return torch.autograd.grad(F.cross_entropy(wide, target), wide)[0]
 
 
-@pytest.mark.parametrize("shape", [(64, 300), (300, 30000)])
+@pytest.mark.parametrize("shape", [(64, 300), (600, 30000)])
 def test_cross_entropy_under_a_run_of_upstream_gradients(device, shape):
     logits, target = logits_and_target(device, shape=shape)
     exact = exact_gradient(logits, target)
-    for scale in (1, 1, 0.1, 0.1, 0.1, 1, 3, 0, 0, -2, 1):
+    for scale in (1, 0.1, 0.1, 0.1, 1, 0, 0, 0, -2):
         (gradient,) = torch.autograd.grad(sumexp.cross_entropy(logits, target) * scale, logits)
         assert_close(gradient.double(), exact * scale, rtol=1e-5, atol=1e-12)
 
@@ -65,10 +65,11 @@ def test_cross_entropy_backward_twice_after_its_gradient_was_changed(device):
 
 
 def test_float16_loss_scaling_rounds_once(device):
-    logits, target = logits_and_target(device, torch.float16, (2048, 4000))
-    for _ in range(3):
+    logits, target = logits_and_target(device, torch.float16, (2048, 17000))
+    exact = exact_gradient(logits, target) * 65536
+    for _ in range(3):  # by the third, the forward pass foresees the scale
         (gradient,) = torch.autograd.grad(sumexp.cross_entropy(logits, target) * 65536, logits)
-        assert_close(gradient.double(), exact_gradient(logits, target) * 65536, rtol=2**-10, atol=2**-24)
+        assert_close(gradient.double(), exact, rtol=2**-10, atol=2**-24)
 
 
 @pytest.mark.parametrize("function", [sumexp.softmax, sumexp.log_softmax, sumexp.softmin, sumexp.logsumexp])

@@ -17,11 +17,10 @@ class BackwardOf(Operation):
         forward: Operation,
         grads: Sequence[str] = ("grad",),
         input_of: Callable[[Arguments], str] | None = None,
-        takes_out: bool = False,
         **more: Role,
     ) -> None:
         super().__init__(f"{forward.name}_backward", **dict.fromkeys(grads, Role.ARRAY), **forward.parameters, **more)
-        self.of, self.grad_count, self.lead, self.takes_out = forward, len(grads), forward.lead, takes_out
+        self.of, self.grad_count, self.lead = forward, len(grads), forward.lead
         self.input_of = input_of or (lambda _: next(iter(forward.parameters)))
 
     def empty(self, a: Arguments) -> Tensor:

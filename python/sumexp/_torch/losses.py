@@ -3,12 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sumexp import _core
 from sumexp._call import call
-from sumexp._torch import formulas
+from sumexp._torch import formulas, upstream
 from sumexp._torch.backward import BackwardOf
 from sumexp._torch.layout import accumulator, empty_rows, reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
@@ -46,7 +45,7 @@ class CrossEntropy(Operation):
         if a.normalizer is None:
             return losses.mean() if counted is None else losses.sum() / (target * weight).sum()
         total = losses.sum()
-        divisor = (a.normalizer + torch.zeros_like(total)).to(total.dtype).reshape(())
+        divisor = (a.normalizer + total.new_zeros(())).to(total.dtype).reshape(())
         return total / divisor.masked_fill((divisor == 0) & (total == 0), 1)
 
     def batches_as_rows(self, a: Arguments) -> bool:
@@ -55,36 +54,27 @@ class CrossEntropy(Operation):
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        return {"logits": call("cross_entropy_backward", grads[0], *a, None)} if "logits" in needed else {}
+        return {"logits": call("cross_entropy_backward", grads[0], *a)} if "logits" in needed else {}
 
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
-        """Writes the gradient while the logits are on chip, where the backward pass is likely to want just that."""
-        ctx.gradient = None
-        if "logits" not in needed or a.reduction == "none" or a.logits.dtype == torch.float16 or a.logits.is_meta:
+        """Writes the gradient while the logits are on chip, if the upstream gradient can be foreseen."""
+        unit = upstream.foresee(a.logits) if "logits" in needed and a.reduction != "none" else None
+        if unit is None:
             return self(*a)
-        # Checkpointing and offloading are there to keep less.
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-            return self(*a)
-        loss, ctx.gradient = _core.run_kernel("cross_entropy_with_gradient", a)
+        grad = None if unit == 1 else a.logits.new_full((), unit, dtype=accumulator(a.logits))
+        loss, gradient = _core.run_kernel("cross_entropy_with_gradient", (grad, *a))
+        ctx.early = gradient, unit
         return loss
 
     def backward(
         self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        gradient, ctx.gradient = getattr(ctx, "gradient", None), None  # handed over once: its next owner may change it
-        if gradient is None or not is_plain(grads[0]):
+        early, ctx.early = getattr(ctx, "early", ()), ()  # handed over once, since its next owner may change it
+        if "logits" not in needed or a.reduction == "none" or not upstream.is_plain(grads[0]):
             return self.gradients(a, results, grads, needed)
-        return {"logits": _core.run_kernel("cross_entropy_backward", (grads[0], *a, gradient))}
-
-
-def is_plain(grad: Tensor) -> bool:
-    """Whether a backward pass may write into memory that it holds: it is not recorded, batched or traced."""
-    return (
-        type(grad) is Tensor
-        and not torch.is_grad_enabled()
-        and torch._C._has_storage(grad)
-        and torch._C._len_torch_dispatch_stack() == 0
-    )
+        gradient = _core.run_kernel("cross_entropy_backward", (grads[0], *a, *early))
+        upstream.observe(a.logits, grads[0])
+        return {"logits": gradient}
 
 
 class TokenLogprobs(Operation):
@@ -159,7 +149,7 @@ _DIVERGENCE = Divergence(
 
 OPERATIONS = [
     _CROSS_ENTROPY,
-    BackwardOf(_CROSS_ENTROPY, takes_out=True),
+    BackwardOf(_CROSS_ENTROPY),
     _LOGPROBS,
     BackwardOf(_LOGPROBS, grads=("grad", "entropy_grad")),
     _DIVERGENCE,

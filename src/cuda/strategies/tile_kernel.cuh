@@ -34,7 +34,7 @@ class TileBlock {
     prepare();
     await_previous_kernel();
     if (Op::kHasTarget && arguments_.settings.skip_if_unit_upstream &&
-        load_as<T>(plan_.data[kUpstream], plan_.dtypes[kUpstream], 0) == 1) {
+        load_as<T>(plan_.data[kUpstream], plan_.dtypes[kUpstream], 0) == arguments_.settings.unit_upstream) {
       return;
     }
     __syncthreads();
