@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sumexp._torch.batching import run_batched
 from sumexp._torch.operation import Arguments, Dropped, Operation, as_tuple
 
 
@@ -51,8 +52,8 @@ def composed_gradients(
     return found
 
 
-def _function(operation: Operation, **members: Any) -> Any:
-    methods = {name: staticmethod(m) if callable(m) else m for name, m in members.items()}
+def _function(operation: Operation, **members: Callable[..., Any]) -> Any:
+    methods = {name: staticmethod(member) for name, member in members.items()}
     methods["backward"] = staticmethod(lambda ctx, *grads: backward(ctx, operation, grads))
     return type("Sumexp" + operation.name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
@@ -78,8 +79,9 @@ def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[
         a = operation.arguments(inputs)
         save(ctx, operation, a, output, needed_by(ctx, operation))
 
-    function = _function(
-        operation, forward=lambda *values: operator(*values), setup_context=setup_context, generate_vmap_rule=True
-    )
+    def vmap(info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, int]:
+        return run_batched(operation, operation, operation.arguments(values), in_dims, info.batch_size), 0
+
+    function = _function(operation, forward=lambda *values: operator(*values), setup_context=setup_context, vmap=vmap)
     apply: Callable[..., Any] = function.apply
     return apply

@@ -1,6 +1,6 @@
 """The rule for torch.vmap."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,15 @@ from sumexp._torch.layout import reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
 
 
-def run_batched(operation: Operation, a: Arguments, dims: Sequence[int | None], size: int) -> Any:
-    """Runs `size` calls, with each argument batched along its entry in `dims`. The results have the batch first."""
+def run_batched(operation: Operation, run: Callable[..., Any], a: Arguments, in_dims: Sequence[Any], size: int) -> Any:
+    """Runs `size` calls, with each argument batched along its entry in `in_dims`. The results have the batch first."""
+    dims = [dim if isinstance(value, Tensor) else None for value, dim in zip(a, in_dims, strict=False)]
     roles = list(operation.parameters.values())
     if operation.lead is not None and operation.batches_as_rows(a):
         rank = getattr(a, operation.lead).dim() - (dims[a._fields.index(operation.lead)] is not None)
         if rank > 0 and all(dim is None for dim, role in zip(dims, roles, strict=True) if role is Role.ASIDE):
             axes = [axis + 1 for axis in reduced_dims(operation.name, a.axis, rank)]
-            return operation(*(_widened(*each, size, rank + 1, axes) for each in zip(a, roles, dims, strict=True)))
+            return run(*(_widened(*each, size, rank + 1, axes) for each in zip(a, roles, dims, strict=True)))
     return torch.vmap(lambda *values: operation.composed(operation.arguments(values)), tuple(dims))(*a)
 
 

@@ -70,9 +70,8 @@ class Operator:
         return self._returned(self.operation.empty(self._join(flat)))
 
     def _batched(self, info: Any, in_dims: Sequence[Any], *flat: Any) -> tuple[Any, int]:
-        a = self._join(flat)
-        dims = [in_dims[i] if isinstance(value, torch.Tensor) else None for i, value in enumerate(a)]
-        return self._returned(batching.run_batched(self.operation, a, dims, info.batch_size)), 0
+        result = batching.run_batched(self.operation, self, self._join(flat), in_dims, info.batch_size)
+        return self._returned(result), 0
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         autograd.save(ctx, self.operation, self._join(inputs), output, autograd.needed_by(ctx, self.operation))

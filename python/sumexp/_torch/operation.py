@@ -15,6 +15,9 @@ Arguments: TypeAlias = Any
 """A named tuple, with a field for each parameter."""
 
 
+_TENSOR_OR_NUMBER = (Tensor, float, int, torch.SymFloat, torch.SymInt)
+
+
 class Role(enum.Enum):
     """A parameter's type in a torch.library schema, and how vmap batches it."""
 
@@ -96,7 +99,7 @@ class Operation:
         values = list(arguments)
         out = values.pop() if self.takes_out else None
         for i in self.arrays:
-            if values[i] is not None and not isinstance(values[i], (Tensor, float, int)):
+            if values[i] is not None and not isinstance(values[i], _TENSOR_OR_NUMBER):
                 array = as_array(values[i], self.name, list(self.parameters)[i])
                 device = next(value.device for value in arguments if isinstance(value, Tensor))
                 values[i] = torch.tensor(array.copy(), device=device)
