@@ -1,0 +1,31 @@
+#pragma once
+
+#include "support/random_rows.hpp"
+
+namespace sumexp::test {
+
+// A random cut of the vocabulary into slices, or none, which acts out what the holders of the slices would do.
+class RandomShards {
+ public:
+  using StateCall = std::function<Tensor(int slice, const Shard& shard, const Context& context)>;
+
+  RandomShards(Scenario& scenario, const RandomRows& rows);
+
+  // Has each slice's state taken by `own`, stacks them, and sometimes has `merge` join them.
+  void exchange(const StateCall& own, const StateCall& merge);
+
+  // The slice that the test goes on with.
+  [[nodiscard]] std::optional<Shard> shard() const;
+  [[nodiscard]] View slice_of(const View& whole) const { return slice_of(whole, chosen_); }
+  [[nodiscard]] View slice_of(const View& whole, int slice) const;
+  [[nodiscard]] std::vector<Bounded> slice_of(const std::vector<Bounded>& whole) const;
+
+ private:
+  Scenario& scenario_;
+  const RandomRows& rows_;
+  std::vector<std::int64_t> cuts_;  // with both ends
+  int chosen_ = 0;
+  std::optional<View> states_;
+};
+
+}  // namespace sumexp::test
