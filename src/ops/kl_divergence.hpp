@@ -8,8 +8,10 @@ namespace sumexp::ops {
 // A strategy that hides places, to fill a vector, must set both keys to -inf.
 struct KlDivergence : RowOpDefaults {
   static constexpr int kPeaks = 2;
-  static constexpr int kCross = 2;  // after the two totals: the sum of p's weight * (p's gap - q's gap)
-  static constexpr int kSums = 3;
+  // The sums are a SplitTotal of p's weights, one of q's, and the sum of p's weight * (p's gap - q's gap).
+  static constexpr int kOfQ = SplitTotal::kSums;
+  static constexpr int kCross = 2 * SplitTotal::kSums;
+  static constexpr int kSums = kCross + 1;
   static constexpr int kOperands = 1;
   static constexpr int kResults = 1;
 
@@ -31,16 +33,17 @@ struct KlDivergence : RowOpDefaults {
 
   template <class V>
   SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, const Constants<V>& /*constants*/) {
-    sums[0] = sums[0] + place.weight[0];
-    sums[1] = sums[1] + place.weight[1];
+    SplitTotal::fold(sums, place);
+    SplitTotal::fold(sums + kOfQ, place, 1);
     sums[kCross] = sums[kCross] + cross_of(place.weight[0], place.gap[0], place.gap[1]);
   }
 
   template <class V>
   SUMEXP_INLINE static void rebase(V* sums, const Drop<V>* drops) {
-    sums[0] = sums[0] * drops[0].weight;
-    sums[1] = sums[1] * drops[1].weight;
-    const V shrunk = sums[kCross] * drops[0].weight + times_or_zero(sums[0], drops[0].gap - drops[1].gap);
+    SplitTotal::rebase(sums, drops[0]);
+    SplitTotal::rebase(sums + kOfQ, drops[1]);
+    const V shrunk =
+        sums[kCross] * drops[0].weight + times_or_zero(SplitTotal::total(sums), drops[0].gap - drops[1].gap);
     sums[kCross] = select(sums[kCross] == constant<V>(kInfinity), sums[kCross], shrunk);
   }
 
@@ -49,11 +52,11 @@ struct KlDivergence : RowOpDefaults {
                                      const Constants<V>& constants) {
     const V* sums = state.sums();
     const V zero = constant<V>(0);
-    const V p_inverse = inverse_total(sums[0], constants);
-    const V q_inverse = inverse_total(sums[1], constants);
+    const V p_inverse = inverse_total(SplitTotal::total(sums), constants);
+    const V q_inverse = inverse_total(SplitTotal::total(sums + kOfQ), constants);
     const V mean = sums[kCross] * p_inverse * inputs.scaling.scale;
     // log(q's total / p's), from whichever ratio is above 1, where log1p loses nothing.
-    const V excess = sums[1] - sums[0];
+    const V excess = (sums[kOfQ] - sums[0]) + (sums[kOfQ + 1] - sums[1]);
     const V log_ratio = log1p(abs(excess) * select(excess < zero, q_inverse, p_inverse));
     const V divergence = mean + select(excess < zero, -log_ratio, log_ratio) + q_inverse * zero;
     const V factor = inputs.upstream * inputs.scaling.slope();

@@ -22,10 +22,10 @@ struct SplitTotal {
   static constexpr int kSums = 2;
 
   template <class V>
-  SUMEXP_INLINE static void fold(V* sums, const Place<V>& place) {
-    const Mask<V> at_peak = place.gap[0] == constant<V>(0);
-    sums[0] = select(at_peak, sums[0] + place.weight[0], sums[0]);
-    sums[1] = select(at_peak, sums[1], sums[1] + place.weight[0]);
+  SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, int peak = 0) {
+    const Mask<V> at_peak = place.gap[peak] == constant<V>(0);
+    sums[0] = select(at_peak, sums[0] + place.weight[peak], sums[0]);
+    sums[1] = select(at_peak, sums[1], sums[1] + place.weight[peak]);
   }
 
   template <class V>

@@ -59,7 +59,7 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states) {
     Op::fold(state.sums(), place, constants);
   };
   const auto add = [](State& state, const State& part) SUMEXP_INLINE_LAMBDA {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = state.sums()[i] + part.sums()[i];
   };
 
@@ -77,7 +77,7 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states) {
     }
     add(total, middle);
   }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (int i = 0; i < Op::kSums; ++i) {
     if constexpr (kAlong) {
       states.line(Op::kPeaks + i)[row] = sum_of_lanes(total.sums()[i]);

@@ -4,7 +4,7 @@
 
 namespace sumexp::host::SUMEXP_TARGET {
 
-inline constexpr int kMostStateFields = 5;
+inline constexpr int kMostStateFields = 7;
 inline constexpr int kMostRowFields = 5;
 
 // All the code that is compiled for each row operation. `states` hold an ops::State a row, and `finished` its Row.
