@@ -50,7 +50,8 @@ class CrossEntropyCase {
     choose_targets();
     if (scenario.chance(0.3)) {
       const DType dtype = scenario.chance(0.7) ? rows_.rule.accumulator : scenario.floating_dtype();
-      const Array& weights = scenario.input("class_weight", dtype, {rows_.width()}, [&] { return scenario.uniform(0.1, 2); });
+      const Array& weights =
+          scenario.input("class_weight", dtype, {rows_.width()}, [&] { return scenario.uniform(0.1, 2); });
       options_.class_weight = weights;
       weights_ = weights.assigned();
     }
@@ -90,7 +91,8 @@ class CrossEntropyCase {
     const DType accumulator = rows_.rule.accumulator;
     if (form != "backward") scenario_.expect(0, loss_shape, accumulator, accumulator, losses_);
     if (form == "loss") return;
-    scenario_.expect(form == "backward" ? 0 : 1, logits.shape(), logits.dtype(), accumulator, shards.slice_of(gradient_));
+    scenario_.expect(form == "backward" ? 0 : 1, logits.shape(), logits.dtype(), accumulator,
+                     shards.slice_of(gradient_));
   }
 
  private:
@@ -112,7 +114,9 @@ class CrossEntropyCase {
       divisor_ = 37;
       const bool is_array = scenario_.note("normalizer is an array", scenario_.chance(0.5));
       options_.normalizer = 37.0;
-      if (is_array) options_.normalizer = scenario_.input("normalizer", scenario_.floating_dtype(), Dims(), std::function([] { return 37.0; }));
+      if (is_array)
+        options_.normalizer =
+            scenario_.input("normalizer", scenario_.floating_dtype(), Dims(), std::function([] { return 37.0; }));
       return;
     }
     divisor_ = targets_ ? 0 : rows_.count();
@@ -140,7 +144,8 @@ class CrossEntropyCase {
       const Bounded mass = sum_of(shares) + 2 * z_term;
       losses_[row] = sum_of(terms) + z_term * softmax.logsumexp;
       for (std::int64_t j = 0; j < rows_.width(); ++j) {
-        gradient_[rows_.index(row, j)] = (mass * softmax.p[j] - shares[j]) * scores[j].slope * (upstream[row] / divisor_);
+        gradient_[rows_.index(row, j)] =
+            (mass * softmax.p[j] - shares[j]) * scores[j].slope * (upstream[row] / divisor_);
       }
     }
     if (options_.reduction != Reduction::none) losses_ = {divisor_ == 0 ? kNan : sum_of(losses_) * (1 / divisor_)};
@@ -191,9 +196,10 @@ TEST_P(LossProperty, TokenLogprobs) {
     const Destination destination{random_out(scenario, rows, shards)};
     scenario.run([&](const Context& context) {
       const TokenLogprobs result = token_logprobs(logits, *targets.array, options, context);
-      return std::vector{result.logp, result.entropy.value_or(result.logp),
-                         token_logprobs_backward(logp_grad, through_entropy ? std::optional<View>(entropy_grad) : std::nullopt,
-                                                 logits, *targets.array, options, destination, context)};
+      return std::vector{
+          result.logp, result.entropy.value_or(result.logp),
+          token_logprobs_backward(logp_grad, through_entropy ? std::optional<View>(entropy_grad) : std::nullopt, logits,
+                                  *targets.array, options, destination, context)};
     });
 
     const Values first = logp_grad.assigned();
@@ -223,7 +229,8 @@ TEST_P(LossProperty, TokenLogprobs) {
 TEST_P(LossProperty, KlDivergence) {
   for_each_scenario([](Scenario& scenario) {
     RandomRows rows(scenario, {.softcap = false});
-    Array& q = scenario.input("q", scenario.chance(0.7) ? rows.x->dtype() : scenario.floating_dtype(), rows.shape, false);
+    Array& q =
+        scenario.input("q", scenario.chance(0.7) ? rows.x->dtype() : scenario.floating_dtype(), rows.shape, false);
     rows.widen_for(q.dtype());
     // Either unrelated to p, or close to it, as late in distillation.
     Values q_values = rows.random_logits();

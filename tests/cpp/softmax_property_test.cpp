@@ -31,7 +31,8 @@ std::vector<Bounded> forward_reference(const RandomRows& rows, bool log) {
   std::vector<Bounded> expected(rows.shape.product());
   for (std::int64_t row = 0; row < rows.count(); ++row) {
     const Distribution softmax(rows.scores(row), rows.rule);
-    for (std::int64_t j = 0; j < rows.width(); ++j) expected[rows.index(row, j)] = log ? softmax.log_p[j] : softmax.p[j];
+    for (std::int64_t j = 0; j < rows.width(); ++j)
+      expected[rows.index(row, j)] = log ? softmax.log_p[j] : softmax.p[j];
   }
   return expected;
 }

@@ -64,4 +64,14 @@ testing::AssertionResult holds(const View& result, const Values& expected, doubl
   return testing::AssertionSuccess();
 }
 
+testing::AssertionResult fails(const std::function<void()>& call, ErrorKind kind, const std::string& start) {
+  try {
+    call();
+  } catch (const Error& error) {
+    if (error.kind() == kind && std::string(error.what()).starts_with(start)) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "kind " << static_cast<int>(error.kind()) << ": " << error.what();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
 }  // namespace sumexp::test

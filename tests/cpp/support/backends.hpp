@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -47,5 +48,8 @@ class BackendTest : public testing::TestWithParam<Backend> {
 
 // Within a relative error. Zeros, infinities and NaN must match exactly.
 testing::AssertionResult holds(const View& result, const Values& expected, double relative_error = 2e-6);
+
+// Whether `call` throws an Error of this kind, whose message starts so.
+testing::AssertionResult fails(const std::function<void()>& call, ErrorKind kind, const std::string& start);
 
 }  // namespace sumexp::test

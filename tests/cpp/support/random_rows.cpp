@@ -35,7 +35,8 @@ void RandomRows::choose_shape(bool several_axes) {
     for (; dimensions > 0; --dimensions) {
       const std::int64_t size = dimensions == 1 ? left : size_up_to(left);
       left = std::max<std::int64_t>(left / size, 1);
-      const auto at = static_cast<int>(is_reduced && random.chance(0.4) ? shape.size() : random.integer(0, shape.size()));
+      const auto at =
+          static_cast<int>(is_reduced && random.chance(0.4) ? shape.size() : random.integer(0, shape.size()));
       shape.insert(at, size);
       reduced_.insert(reduced_.begin() + at, is_reduced);
     }
@@ -174,7 +175,8 @@ void RandomRows::spoil(Values& logits, const Features& features) {
       if (j != spared && ((bans_prefix && j < spared) || (bans && random.chance(0.2)))) logit = banned;
       if (is_hidden(index(row, j)) && random.chance(0.3)) logit = random.one_of({kNan, kInf, -kInf});
     }
-    if (breaks && random.chance(0.3)) logits[index(row, random.integer(0, width() - 1))] = random.one_of({kNan, -banned});
+    if (breaks && random.chance(0.3))
+      logits[index(row, random.integer(0, width() - 1))] = random.one_of({kNan, -banned});
   }
 }
 

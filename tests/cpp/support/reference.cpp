@@ -18,7 +18,8 @@ Format format_of(DType dtype) {
 
 Real ulp_of(Real value, DType dtype) {
   const Format format = format_of(dtype);
-  return format.epsilon * std::ldexp(1.0, std::ilogb(static_cast<double>(std::max(std::abs(value), format.smallest_normal))));
+  return format.epsilon *
+         std::ldexp(1.0, std::ilogb(static_cast<double>(std::max(std::abs(value), format.smallest_normal))));
 }
 
 // What a probability may lose by underflow.
@@ -45,7 +46,8 @@ Score ScoreRule::score(double x, double temperature, double bias, bool hidden) c
   const bool is_capped = softcap != 0 && !std::isinf(x);
   const Real squashed = is_capped ? std::tanh(Real{x} / softcap) : 0;
   const Real scaled = sign * (is_capped ? softcap * squashed : x) / temperature;
-  const Real roundings = (is_capped ? 4 : 0) * std::abs(scaled) + (has_bias ? std::abs(scaled) + std::abs(scaled + bias) : 0);
+  const Real roundings =
+      (is_capped ? 4 : 0) * std::abs(scaled) + (has_bias ? std::abs(scaled) + std::abs(scaled + bias) : 0);
   return {scaled + bias, std::isfinite(scaled) ? roundings * format_of(accumulator).epsilon : 0,
           (Bounded(1) - squashed * squashed) * (sign / Real{temperature}), false};
 }
