@@ -51,6 +51,16 @@ def on_cpu(call: Callable[..., Any], sets: Inputs) -> float:
     return statistics.median(samples[1:])
 
 
+def once(call: Callable[..., Any], inputs: tuple[Any, ...], device: str) -> float:
+    """Wall time of a second call, to its end on the device. Only for calls that take far longer than a launch."""
+    for _ in range(2):
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        call(*inputs)
+    torch.get_device_module(device).synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
 TIMERS = {"cuda": on_gpu, "cpu": on_cpu}
 
 
