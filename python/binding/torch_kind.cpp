@@ -111,7 +111,7 @@ bool is_transforming() {
 
 TorchLayer torch_layer_for(const nb::tuple& arguments) {
   bool has_tensor = false;
-  bool requires_grad = false;
+  nb::handle differentiable;
   for (const nb::handle argument : arguments) {
     if (ArrayKind::of(argument) != &kind) continue;
     const nb::handle type = argument.type();
@@ -119,10 +119,11 @@ TorchLayer torch_layer_for(const nb::tuple& arguments) {
       return TorchLayer::dispatcher;
     }
     has_tensor = true;
-    requires_grad = requires_grad || is_true(argument.attr(interned<"requires_grad">()));
+    if (is_true(argument.attr(interned<"requires_grad">()))) differentiable = argument;
   }
   if (has_tensor && is_transforming()) return TorchLayer::dispatcher;
-  return requires_grad && is_true(imported<"torch", "is_grad_enabled">()()) ? TorchLayer::autograd : TorchLayer::none;
+  if (!differentiable.is_valid() || !is_true(imported<"torch", "is_grad_enabled">()())) return TorchLayer::none;
+  return is_true(differentiable.attr(interned<"is_meta">())) ? TorchLayer::dispatcher : TorchLayer::autograd;
 }
 
 }  // namespace sumexp::python

@@ -21,11 +21,15 @@ def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Coll
     for name in operation.unused_by_gradients(a, needed):
         tensor = getattr(a, name)
         values[a._fields.index(name)] = Dropped(tensor.dtype, tensor.shape)
-    places = [i for i in operation.arrays if isinstance(values[i], Tensor)]
-    tensors = [values[i] for i in places]
-    for i in places:
-        values[i] = None
-    ctx.save_for_backward(*tensors, *(as_tuple(result) if operation.keeps_results else ()))
+    places, tensors = [], []
+    for i in operation.arrays:
+        if values[i] is not None and isinstance(values[i], Tensor):
+            places.append(i)
+            tensors.append(values[i])
+            values[i] = None
+    if operation.keeps_results:
+        tensors += as_tuple(result)
+    ctx.save_for_backward(*tensors)
     ctx.kept = values, places, needed
 
 

@@ -60,7 +60,7 @@ class CrossEntropy(Operation):
         """Writes the gradient while the logits are on chip, if the upstream gradient can be foreseen."""
         unit = upstream.foresee(a.logits) if "logits" in needed and a.reduction != "none" else None
         if unit is None:
-            return self(*a)
+            return super().forward(ctx, a, needed)
         grad = None if unit == 1 else a.logits.new_full((), unit, dtype=accumulator(a.logits))
         loss, gradient = _core.run_kernel("cross_entropy_with_gradient", (grad, *a))
         ctx.early = gradient, unit

@@ -2,13 +2,16 @@
 
 import collections
 import enum
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from sumexp._call import call
+from sumexp._core import run_kernel
 from sumexp._inputs import as_array
 
 Arguments: TypeAlias = Any
@@ -39,7 +42,8 @@ class Role(enum.Enum):
         return self.value[0]
 
 
-class Dropped(NamedTuple):
+@dataclass(slots=True)
+class Dropped:
     """Stands in for an input that was not kept for the backward pass."""
 
     dtype: torch.dtype
@@ -57,7 +61,8 @@ class Operation:
     def __init__(self, name: str, **parameters: Role) -> None:
         self.name = name
         self.parameters = parameters
-        self.arguments = collections.namedtuple("Arguments", parameters)._make  # type: ignore[attr-defined, misc]
+        fields = collections.namedtuple("Arguments", parameters)  # type: ignore[misc]
+        self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, fields)
         self.arrays = [i for i, role in enumerate(parameters.values()) if role.schema == "Tensor?"]
 
     def empty(self, a: Arguments) -> Any:
@@ -84,7 +89,7 @@ class Operation:
 
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
         """The forward pass of eager autograd, which may leave more in `ctx` for `backward`."""
-        return self(*a)
+        return run_kernel(self.name, (*a, None) if self.takes_out else a)
 
     def backward(
         self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
@@ -100,11 +105,19 @@ class Operation:
         out = values.pop() if self.takes_out else None
         for i in self.arrays:
             if values[i] is not None and not isinstance(values[i], _TENSOR_OR_NUMBER):
-                array = as_array(values[i], self.name, list(self.parameters)[i])
                 device = next(value.device for value in arguments if isinstance(value, Tensor))
-                values[i] = torch.tensor(array.copy(), device=device)
+                values[i] = _as_tensor(values[i], device, self.name, list(self.parameters)[i])
         return values, out
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def _as_tensor(value: Any, device: torch.device, operation: str, role: str) -> Tensor:
+    array = as_array(value, operation, role)
+    if array.dtype.name == "bfloat16":
+        array = array.astype("float32")
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        raise TypeError(f"{operation}: cannot take {role}: {array.dtype} is not supported")
+    return torch.as_tensor(array.copy(), device=device)

@@ -18,7 +18,7 @@ _recent: dict[tuple[torch.device, torch.dtype, int], collections.deque[Tensor]] 
 def foresee(logits: Tensor) -> float | None:
     """None where a gradient written ahead would probably be wasted."""
     # Checkpointing and offloading, which use these hooks, are there to keep less.
-    if logits.is_meta or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
         return None
     recent = _recent.get(_kind(logits)) if logits.nbytes >= _WORTH_WATCHING else None
     if recent is None:
