@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sumexp
 import sumexp.torch
 from cases import build, every_case
+from operator_calls import OperatorCalls
 
 
 @pytest.fixture(autouse=True)
@@ -19,17 +19,6 @@ def _fresh_compiler():
 def value_and_gradients(function, inputs):
     value = function(*inputs)
     return value, torch.autograd.grad(value.square().sum(), inputs)
-
-
-class OperatorCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "sumexp":
-            self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
 
 
 @every_case
