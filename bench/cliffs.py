@@ -12,9 +12,10 @@ import statistics
 import sys
 from pathlib import Path
 
+import torch
+
 import scoreboard
 import timing
-import torch
 import workloads
 from workloads import Case
 
