@@ -1,7 +1,10 @@
 #pragma once
 
 #include "sumexp/cpu.hpp"
+#include "sumexp/elementwise.hpp"
 #include "sumexp/error.hpp"
 #include "sumexp/losses.hpp"
+#include "sumexp/matmul.hpp"
 #include "sumexp/softmax.hpp"
+#include "sumexp/storage.hpp"
 #include "sumexp/tensor.hpp"

@@ -14,7 +14,19 @@ class Tensor : public View {
 
   [[nodiscard]] const std::shared_ptr<void>& owner() const { return owner_; }
 
+  // View's functions, with results that keep the memory alive too.
+  [[nodiscard]] Tensor transpose(int first = -2, int second = -1) const { return own(View::transpose(first, second)); }
+  [[nodiscard]] Tensor permute(const Dims& axes) const { return own(View::permute(axes)); }
+  [[nodiscard]] Tensor slice(int axis, const Slice& slice) const { return own(View::slice(axis, slice)); }
+  [[nodiscard]] Tensor select(int axis, std::int64_t index) const { return own(View::select(axis, index)); }
+  [[nodiscard]] Tensor unsqueeze(int axis) const { return own(View::unsqueeze(axis)); }
+  [[nodiscard]] Tensor broadcast_to(const Dims& shape, int ignore_last_dims = 0) const {
+    return own(View::broadcast_to(shape, ignore_last_dims));
+  }
+
  private:
+  [[nodiscard]] Tensor own(const View& view) const { return {view, owner_}; }
+
   std::shared_ptr<void> owner_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
 #include "sumexp/device.hpp"
@@ -8,6 +9,13 @@
 #include "sumexp/dtype.hpp"
 
 namespace sumexp {
+
+// Indices from `start` up to `stop`, as in Python: negative ones count from the end, and all are clamped.
+struct Slice {
+  std::optional<std::int64_t> start = {};
+  std::optional<std::int64_t> stop = {};
+  std::int64_t step = 1;
+};
 
 // A strided array in memory that somebody else owns. Strides count elements, and may be negative or zero.
 class View {
@@ -37,6 +45,19 @@ class View {
 
   // True when a dimension longer than 1 has stride 0.
   [[nodiscard]] bool broadcasted() const;
+  // True when dense in C order.
+  [[nodiscard]] bool is_contiguous() const;
+
+  // Views of the same memory. Negative axes and indices count from the end.
+  [[nodiscard]] View transpose(int first = -2, int second = -1) const;
+  [[nodiscard]] View permute(const Dims& axes) const;
+  [[nodiscard]] View slice(int axis, const Slice& slice) const;
+  [[nodiscard]] View select(int axis, std::int64_t index) const;
+  [[nodiscard]] View unsqueeze(int axis) const;
+  // One size may be -1. Gives nothing where no strides can express the new shape.
+  [[nodiscard]] std::optional<View> try_reshape(const Dims& shape) const;
+  // With `ignore_last_dims`, that many dimensions stay as they are, and the leading ones broadcast both ways.
+  [[nodiscard]] View broadcast_to(const Dims& shape, int ignore_last_dims = 0) const;
 
   // The same memory under another layout, starting `offset` elements further on.
   [[nodiscard]] View restrided(const Dims& shape, const Dims& strides, std::int64_t offset = 0) const;

@@ -3,6 +3,8 @@
 #include <bit>
 
 #include "api/devices.hpp"
+#include "api/map_call.hpp"
+#include "core/broadcast.hpp"
 #include "core/checks.hpp"
 #include "core/fail.hpp"
 #include "core/layout.hpp"
@@ -80,8 +82,12 @@ void RowCall::read_rows(Slot slot, const View& view, const char* role, bool keep
 }
 
 const View& RowCall::floating(const View& view) {
-  check_floating(view, "an operand");
-  return view;
+  if (is_floating(view.dtype())) return view;
+  check_device(view, device(), "an operand");
+  const View distinct = without_repeats(view, view.rank());
+  const Tensor copy =
+      dense_copy(distinct, dense_strides(distinct.shape(), distinct.strides()), DType::float64, context_);
+  return *scratch_.emplace_back(std::make_unique<Tensor>(copy.broadcast_to(view.shape())));
 }
 
 Tensor RowCall::write_places(const std::optional<View>& out, DType dtype) {

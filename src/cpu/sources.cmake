@@ -1,8 +1,9 @@
+include(Blas)
 include(CpuDependencies)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
 target_sources(sumexp PRIVATE ${cpu_sources})
-target_link_libraries(sumexp PRIVATE hwy::hwy TBB::tbb)
+target_link_libraries(sumexp PRIVATE hwy::hwy TBB::tbb sumexp_blas)
 
 # Every source in vector/ is compiled once for each instruction set. See targets.hpp.
 set(cpu_targets portable)
@@ -16,6 +17,7 @@ endif()
 set_property(GLOBAL PROPERTY SUMEXP_CPU_TARGETS ${cpu_targets})
 
 file(GLOB vector_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/vector/*.cpp)
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/vector/sheets.cpp PROPERTIES COMPILE_OPTIONS -O3)
 foreach(name IN LISTS cpu_targets)
   add_library(sumexp_${name} OBJECT ${vector_sources})
   target_include_directories(sumexp_${name} PRIVATE $<TARGET_PROPERTY:sumexp,INCLUDE_DIRECTORIES>)

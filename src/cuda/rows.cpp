@@ -43,6 +43,7 @@ void run_rows(const RowProblem& problem, Device device, const Context& context) 
     *context.explanation += plan.describe();
     return;
   }
+  note_use(problem, context.stream);
   std::optional<Tensor> states;
   if (const std::int64_t values = plan.scratch_values()) states = scratch(values, problem.accumulator, device, context);
   plan.for_each_launch(states ? states->data() : nullptr,

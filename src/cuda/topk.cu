@@ -69,6 +69,7 @@ void launch_selection(const RowProblem& problem, const plan::TopkLaunch& planned
 void select_top(const RowProblem& problem, const Selection& selection, Device device, const Context& context) {
   const DeviceGuard guard(device);
   const plan::DeviceLimits limits = limits_of(device, context);
+  note_use(problem, context.stream);
   const plan::RowPlan fold(problem, limits, plan::topk_fold_hints(problem, selection, context.hints));
   if (context.explanation != nullptr) {
     *context.explanation += fold.describe() + "  then top-k selection\n";

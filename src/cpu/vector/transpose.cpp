@@ -34,15 +34,15 @@ SUMEXP_INLINE void store_stack(D tag, hn::Vec<D> value, T* destination, std::int
 template <class T>
 SUMEXP_INLINE void transpose_squares(hn::Vec<Tag<T>>* vectors) {
   constexpr int kHalf = kSide<T> / 2;
-#pragma GCC unroll 2
-  for (int round = 0; round < kHalf; ++round) {
+#pragma GCC unroll 16
+  for (int reach = 1; reach < kSide<T>; reach *= 2) {
     hn::Vec<Tag<T>> mixed[kSide<T>];
-#pragma GCC unroll 2
+#pragma GCC unroll 16
     for (int i = 0; i < kHalf; ++i) {
       mixed[2 * i] = hn::InterleaveLower(Tag<T>(), vectors[i], vectors[i + kHalf]);
       mixed[2 * i + 1] = hn::InterleaveUpper(Tag<T>(), vectors[i], vectors[i + kHalf]);
     }
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int i = 0; i < kSide<T>; ++i) vectors[i] = mixed[i];
   }
 }
@@ -59,12 +59,12 @@ void gather_lines(Plane<const T> from, int lines, int count, Plane<T> to) {
   cover(lines, kLanes<T>, [&](int line) SUMEXP_INLINE_LAMBDA {
     cover(count, kSide<T>, [&](int index) SUMEXP_INLINE_LAMBDA {
       hn::Vec<Tag<T>> vectors[kSide<T>];
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int i = 0; i < kSide<T>; ++i) {
         vectors[i] = load_stack(Tag<T>(), from.line(line + i) + index, from.pitch * kSide<T>);
       }
       transpose_squares<T>(vectors);
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int i = 0; i < kSide<T>; ++i) store<T>(vectors[i], to.line(index + i) + line);
     });
   });
@@ -76,10 +76,10 @@ void scatter_lines(Plane<const T> from, int lines, int count, Plane<T> to) {
   cover(count, kLanes<T>, [&](int index) SUMEXP_INLINE_LAMBDA {
     cover(lines, kSide<T>, [&](int line) SUMEXP_INLINE_LAMBDA {
       hn::Vec<Tag<T>> vectors[kSide<T>];
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int i = 0; i < kSide<T>; ++i) vectors[i] = load(from.line(line + i) + index).raw;
       transpose_squares<T>(vectors);
-#pragma GCC unroll 4
+#pragma GCC unroll 16
       for (int i = 0; i < kSide<T>; ++i) {
         store_stack(Tag<T>(), vectors[i], to.line(index + i) + line, to.pitch * kSide<T>);
       }
@@ -135,6 +135,8 @@ void transpose(Plane<const T> from, int lines, int count, Plane<T> to) {
   }
 }
 
+template void transpose(Plane<const std::uint8_t>, int, int, Plane<std::uint8_t>);
+template void transpose(Plane<const std::uint16_t>, int, int, Plane<std::uint16_t>);
 template void transpose(Plane<const float>, int, int, Plane<float>);
 template void transpose(Plane<const double>, int, int, Plane<double>);
 

@@ -17,7 +17,7 @@ struct Plane {
   SUMEXP_INLINE operator Plane<const T>() const { return {data, pitch}; }  // NOLINT(google-explicit-constructor)
 };
 
-// to.line(j)[i] = from.line(i)[j], for `lines` values of i and `count` of j. For float and double.
+// to.line(j)[i] = from.line(i)[j], for `lines` values of i and `count` of j. For one type of each size.
 template <class T>
 void transpose(Plane<const T> from, int lines, int count, Plane<T> to);
 

@@ -1,0 +1,42 @@
+#include "api/map_call.hpp"
+
+#include "api/devices.hpp"
+#include "api/row_call.hpp"
+#include "core/layout.hpp"
+#include "cpu/map.hpp"
+#include "cuda/map.hpp"
+
+namespace sumexp {
+
+MapOperand map_operand(const View& view, const Dims& shape, const char* role) {
+  return {buffer_of(view), broadcast_strides(view, shape, role)};
+}
+
+void dispatch_map(const MapProblem& problem, Device device, const Context& context) {
+  check_available(device);
+  if (problem.shape.product() == 0) return;
+  if constexpr (kHasCuda) {
+    if (device.is_cuda()) return gpu::run_map(canonical_map(problem), device, context);
+  }
+  host::run_map(canonical_map(problem), context);
+}
+
+void copy_elements(const View& source, const View& out, const Context& context) {
+  const Dims& shape = out.shape();
+  dispatch_map({{}, {}, shape, {map_operand(out, shape, "out"), map_operand(source, shape, "the source")}},
+               out.device(), context);
+}
+
+void fill_with_zeros(const View& out, const Context& context) {
+  std::int64_t zero = 0;
+  const MapOperand number{{&zero, out.dtype()}, Dims::filled(out.rank(), 0), true};
+  dispatch_map({{}, {}, out.shape(), {map_operand(out, out.shape(), "out"), number}}, out.device(), context);
+}
+
+Tensor dense_copy(const View& x, const Dims& strides, DType dtype, const Context& context) {
+  Tensor result = allocate(x.shape(), strides, dtype, x.device(), context);
+  copy_elements(x, result, context);
+  return result;
+}
+
+}  // namespace sumexp

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "core/map_problem.hpp"
+#include "sumexp/context.hpp"
+
+namespace sumexp {
+
+// An array as an operand of a traversal of `shape`. Throws, naming it `role`, if it does not broadcast.
+MapOperand map_operand(const View& view, const Dims& shape, const char* role);
+
+// Brings a checked problem into canonical form and runs it.
+void dispatch_map(const MapProblem& problem, Device device, const Context& context);
+
+// Unchecked copies within one device. `source` broadcasts to `out`, and is converted.
+void copy_elements(const View& source, const View& out, const Context& context);
+void fill_with_zeros(const View& out, const Context& context);
+Tensor dense_copy(const View& x, const Dims& strides, DType dtype, const Context& context);
+
+}  // namespace sumexp

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <sstream>
+
+#include "sumexp/context.hpp"
+
+namespace sumexp {
+
+// If the context asks for an explanation, adds the pieces to it as a line and returns true: the caller computes
+// nothing.
+template <class... Pieces>
+bool explains(const Context& context, const Pieces&... pieces) {
+  if (context.explanation == nullptr) return false;
+  std::ostringstream line;
+  (line << ... << pieces) << '\n';
+  *context.explanation += line.str();
+  return true;
+}
+
+}  // namespace sumexp

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/map_problem.hpp"
+
+namespace sumexp::host {
+
+void run_map(const MapProblem& problem, const Context& context);
+
+}  // namespace sumexp::host
