@@ -21,8 +21,8 @@ target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
   # The wheel carries every library that the extension links, but for those that any Linux system has.
-  # An RPATH, unlike a RUNPATH, serves their own dependencies too.
-  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  # An RPATH, unlike a RUNPATH, serves their own dependencies too. cuBLAS is loaded at its first use.
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib")
   target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
   install(TARGETS _core DESTINATION sumexp COMPONENT python)
   install(CODE [[

@@ -64,6 +64,19 @@ View Call::read(nb::handle object, const char* role) {
   return static_cast<const View&>(*tensor);
 }
 
+Tensor Call::share(nb::handle object, const char* role) {
+  const std::size_t copies = copies_.size();
+  const std::size_t owners = owners_.size();
+  const View view = read(object, role);
+  if (owners_.size() > owners) return {view, owners_.back()};
+  const nb::handle array = copies_.size() > copies ? copies_.back() : object;
+  return {view, std::shared_ptr<void>(array.inc_ref().ptr(), [](void* held) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire acquired;
+            Py_DECREF(held);
+          })};
+}
+
 View Call::out(const char* role) {
   out_ = next();
   if (ArrayKind::of(out_) == nullptr && !nb::isinstance(out_, imported<"numpy", "ndarray">())) {

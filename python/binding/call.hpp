@@ -47,6 +47,8 @@ class Call : private Allocator {
   [[nodiscard]] nb::handle peek() const;
   // The memory of an array, or of what NumPy makes of the object. It lasts as long as the call.
   View read(nb::handle object, const char* role);
+  // The same, for as long as the tensor lasts.
+  Tensor share(nb::handle object, const char* role);
 
   // Calls `body(context)` on the caller's stream and allocator, without the GIL if it may take long.
   template <class Body>

@@ -5,7 +5,34 @@ device. PyTorch tensors get autograd.
 """
 
 from sumexp import _core
-from sumexp._core import cpu_instruction_set, cuda_device_count, get_num_threads, release_cpu_cache, set_num_threads
+from sumexp._arrays import (
+    add,
+    astype,
+    broadcast_to,
+    contiguous,
+    divide,
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    matmul,
+    maximum,
+    minimum,
+    multiply,
+    not_equal,
+    power,
+    subtract,
+    sum_to,
+)
+from sumexp._core import (
+    cpu_instruction_set,
+    cuda_device_count,
+    get_num_threads,
+    release_cpu_cache,
+    release_gpu_cache,
+    set_num_threads,
+)
 from sumexp._explain import explain
 from sumexp._losses import cross_entropy, kl_divergence, token_logprobs
 from sumexp._softmax import (
@@ -18,25 +45,52 @@ from sumexp._softmax import (
     softmin_backward,
     topk_softmax,
 )
+from sumexp._tensor import Tensor, empty, from_dlpack, from_numpy, synchronize, to_numpy, zeros
 
 __version__ = _core.version
 
 __all__ = [
+    "Tensor",
+    "add",
+    "astype",
+    "broadcast_to",
+    "contiguous",
     "cpu_instruction_set",
     "cross_entropy",
     "cuda_device_count",
+    "divide",
+    "empty",
+    "equal",
     "explain",
+    "from_dlpack",
+    "from_numpy",
     "get_num_threads",
+    "greater",
+    "greater_equal",
     "kl_divergence",
+    "less",
+    "less_equal",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
+    "matmul",
+    "maximum",
+    "minimum",
+    "multiply",
+    "not_equal",
+    "power",
     "release_cpu_cache",
+    "release_gpu_cache",
     "set_num_threads",
     "softmax",
     "softmax_backward",
     "softmin",
     "softmin_backward",
+    "subtract",
+    "sum_to",
+    "synchronize",
+    "to_numpy",
     "token_logprobs",
     "topk_softmax",
+    "zeros",
 ]
