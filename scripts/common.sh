@@ -43,6 +43,7 @@ set_up_cuda() {
   if [[ -z ${CUDACXX:-} ]] && ! CUDACXX=$(command -v nvcc /usr/local/cuda/bin/nvcc | head -n 1 | grep .); then
     install_python_groups cuda
     CUDACXX=$site_packages/nvidia/cu13/bin/nvcc
+    export LD_LIBRARY_PATH=$site_packages/nvidia/cu13/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} # for cuBLAS
   fi
   export CUDACXX CUDAARCHS=${CUDAARCHS:-$(has_gpu && echo native || echo 90-real)}
 }

@@ -3,6 +3,7 @@
 #include "sumexp/cpu.hpp"
 #include "sumexp/elementwise.hpp"
 #include "sumexp/error.hpp"
+#include "sumexp/gpu.hpp"
 #include "sumexp/losses.hpp"
 #include "sumexp/matmul.hpp"
 #include "sumexp/softmax.hpp"

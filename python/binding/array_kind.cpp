@@ -10,6 +10,11 @@ ArrayKind* first_kind = nullptr;
 
 }  // namespace
 
+nb::capsule keeper_of(const Tensor& tensor) {
+  return {new std::shared_ptr<void>(tensor.owner()),
+          [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); }};
+}
+
 ArrayKind::ArrayKind(const char* name) noexcept : name_(name), next_(std::exchange(first_kind, this)) {}
 
 ArrayKind* ArrayKind::of(nb::handle object) {

@@ -12,6 +12,9 @@ struct Allocation {
   nb::object array;
 };
 
+// A Python object that keeps a tensor's memory alive.
+nb::capsule keeper_of(const Tensor& tensor);
+
 // One library's arrays. To add a kind, define a static object of a subclass: constructing it registers it.
 class ArrayKind {
  public:

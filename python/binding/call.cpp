@@ -4,6 +4,7 @@
 #include "binding/numpy_kind.hpp"
 #include "binding/planning.hpp"
 #include "binding/torch_kind.hpp"
+#include "sumexp/storage.hpp"
 
 namespace sumexp::python {
 namespace {
@@ -46,6 +47,8 @@ std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* role) {
     return tensor;
   } catch (const Error& error) {
     fail(error.kind(), "cannot take ", role, ": ", error.what());
+  } catch (const nb::python_error& error) {
+    fail(ErrorKind::value, "cannot take ", role, ": ", nb::str(error.value()).c_str());
   } catch (const TensorWithoutMemory& error) {
     throw TensorWithoutMemory((std::string(name_) + ": cannot take " + role + ": " + error.what()).c_str());
   }
@@ -57,6 +60,11 @@ View Call::read(nb::handle object, const char* role) {
     copies_.push_back(imported<"sumexp._inputs", "as_array">()(object, name_, role));
     tensor = read_as_it_is(copies_.back(), role);
     if (!tensor) fail_type(object, role, "an array");
+    PyObject* given = object.ptr();
+    const bool has_no_device =
+        PyList_Check(given) || PyTuple_Check(given) || PyFloat_Check(given) || PyLong_Check(given);
+    if (device_.is_cuda() && has_no_device && !tensor->device().is_cuda())
+      tensor = to_device(*tensor, device_, context());
   }
   if (tensor->owner()) owners_.push_back(tensor->owner());
   if (!device_.is_cuda()) device_ = tensor->device();

@@ -9,7 +9,13 @@
 namespace sumexp::python {
 namespace {
 
-bool is_sequence(nb::handle object) { return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()); }
+// A 0-d array has the protocol, but no length.
+bool is_sequence(nb::handle object) {
+  if (PySequence_Check(object.ptr()) == 0 || PyUnicode_Check(object.ptr())) return false;
+  const bool has_length = PySequence_Size(object.ptr()) >= 0;
+  PyErr_Clear();
+  return has_length;
+}
 
 double only_value(const View& view) {
   return visit(view.dtype(), [&]<class T>(T) { return convert<double>(*static_cast<const T*>(view.data())); });

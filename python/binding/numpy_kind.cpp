@@ -36,8 +36,7 @@ class NumPyKind : public ArrayKind {
     Dims strides = tensor.strides();
     for (std::int64_t& stride : strides) stride *= size_of(tensor.dtype());
     auto* dtype = reinterpret_cast<PyArray_Descr*>(to_numpy_dtype(tensor.dtype()).release().ptr());
-    nb::capsule owner(new std::shared_ptr<void>(tensor.owner()),
-                      [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); });
+    nb::capsule owner = keeper_of(tensor);
     auto* array = reinterpret_cast<PyArrayObject*>(
         PyArray_NewFromDescr(&PyArray_Type, dtype, tensor.rank(), tensor.shape().begin(), strides.begin(),
                              tensor.data(), tensor.writable() ? NPY_ARRAY_WRITEABLE : 0, nullptr));

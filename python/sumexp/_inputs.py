@@ -11,6 +11,9 @@ def as_array(value: Any, operation: str, role: str) -> Any:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return value.resolve_neg()
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{operation}: {role} is traced by JAX: call sumexp outside jit, grad and vmap")
     if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{operation}: {role} is a masked array: pass its data, and mask=~{role}.mask")
     try:
@@ -38,4 +41,5 @@ def dtype_name(dtype: Any) -> str:
 def numpy_bfloat16() -> np.dtype[Any]:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype

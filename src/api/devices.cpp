@@ -3,11 +3,13 @@
 #include "core/fail.hpp"
 #include "cpu/memory.hpp"
 #include "cuda/memory.hpp"
+#include "sumexp/gpu.hpp"
 
 namespace sumexp {
 
 #if !SUMEXP_HAS_CUDA
 int cuda_device_count() { return 0; }
+std::string cuda_device_name(int /*index*/) { fail(ErrorKind::runtime, "cuda_device_name: this build has no CUDA"); }
 #endif
 
 void check_available(Device device) {

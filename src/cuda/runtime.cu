@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/runtime.hpp"
+#include "sumexp/gpu.hpp"
 
 namespace sumexp {
 
@@ -13,6 +14,12 @@ int cuda_device_count() {
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
   cudaGetLastError();
   return 0;
+}
+
+std::string cuda_device_name(int index) {
+  cudaDeviceProp properties{};
+  named("cuda_device_name", [&] { gpu::check(cudaGetDeviceProperties(&properties, index), "describing a device"); });
+  return properties.name;
 }
 
 namespace gpu {

@@ -45,7 +45,7 @@ class CrossEntropy(Operation):
         if a.normalizer is None:
             return losses.mean() if counted is None else losses.sum() / (target * weight).sum()
         total = losses.sum()
-        divisor = (a.normalizer + total.new_zeros(())).to(total.dtype).reshape(())
+        divisor: Tensor = (a.normalizer + total.new_zeros(())).to(total.dtype).reshape(())
         return total / divisor.masked_fill((divisor == 0) & (total == 0), 1)
 
     def batches_as_rows(self, a: Arguments) -> bool:

@@ -1,5 +1,4 @@
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,14 +32,15 @@ def _in_c_order(input: Tensor) -> Tensor:
     if input.is_contiguous():
         return input
     strides = [stride for size, stride in zip(input.shape, input.stride(), strict=True) if size > 1 and stride != 0]
-    return input if all(outer >= inner for outer, inner in itertools.pairwise(strides)) else input.contiguous()
+    is_ordered = all(outer >= inner for outer, inner in itertools.pairwise(strides))
+    return input if is_ordered else sumexp.contiguous(input)
 
 
 def _softmax(name: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: Any, out: Tensor | None) -> Tensor:
     if isinstance(stacklevel, torch.dtype):  # torch.softmax has the dtype third, where the functional form has this
         stacklevel, dtype = 3, stacklevel
     if dim is None:
-        dim = F._get_softmax_dim(name, input.dim(), stacklevel + 1)
+        dim = F._get_softmax_dim(name, input.dim(), stacklevel + 1)  # type: ignore[attr-defined]
     if out is None and _takes(input) and input.layout is torch.strided and not input.is_nested:
         if dtype is None:
             dtype = torch.float32 if _is_autocast_to_float32(input) else None
@@ -86,7 +86,9 @@ def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     return _softmax("softmin", input, dim, _stacklevel, dtype, None)
 
 
-def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def logsumexp(
+    input: Tensor, dim: int | tuple[int, ...] | list[int], keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """torch.logsumexp."""
     has_axes = isinstance(dim, int) or (isinstance(dim, (tuple, list)) and len(dim) > 0)
     if out is None and has_axes and _takes(input):

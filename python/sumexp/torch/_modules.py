@@ -1,5 +1,3 @@
-from collections.abc import Sequence
-
 from torch import Tensor, nn
 
 from sumexp.torch._functions import cross_entropy, log_softmax, logsumexp, softmax, softmin
@@ -23,7 +21,7 @@ class Softmin(nn.Softmin):
 class LogSumExp(nn.Module):
     """`logsumexp` as a module."""
 
-    def __init__(self, dim: int | Sequence[int], keepdim: bool = False) -> None:
+    def __init__(self, dim: int | tuple[int, ...] | list[int], keepdim: bool = False) -> None:
         super().__init__()
         self.dim, self.keepdim = dim, keepdim
 

@@ -1,0 +1,38 @@
+#include "binding/dlpack.hpp"
+#include "sumexp/storage.hpp"
+
+namespace sumexp::python {
+namespace {
+
+// JAX shows no stream, and reuses an array's memory as soon as its own work on it is queued. So a call starts when its
+// inputs are ready, and ends when its result is.
+class JaxKind : public ArrayKind {
+ public:
+  JaxKind() noexcept : ArrayKind("a JAX array") {}
+
+  std::optional<Tensor> read(nb::handle array) override {
+    const Tensor tensor = from_capsule(imported<"sumexp._jax", "to_capsule">()(array));
+    return Tensor({tensor.data(), tensor.dtype(), tensor.shape(), tensor.strides(), tensor.device(), false},
+                  tensor.owner());
+  }
+
+  nb::object adopt(const Tensor& tensor) override {
+    const Tensor dense = tensor.strides() == View::c_strides(tensor.shape()) ? tensor : contiguous(tensor);
+    if (dense.device().is_cuda()) {
+      const nb::gil_scoped_release released;
+      synchronize(dense.device());
+    }
+    const DLDevice device = to_dlpack(dense.device());
+    return imported<"sumexp._jax", "from_capsule">()(to_capsule(dense, false), +device.device_type, device.device_id);
+  }
+
+ protected:
+  bool includes(nb::handle type) override {
+    return derives_from(type, "jax", "Array") && !derives_from(type, "jax.core", "Tracer");
+  }
+};
+
+JaxKind kind;
+
+}  // namespace
+}  // namespace sumexp::python
