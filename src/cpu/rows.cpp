@@ -26,9 +26,9 @@ void run_rows(const RowProblem& problem, const Context& context) {
 }
 
 void select_top(const RowProblem& problem, const Selection& selection, const Context& context) {
-  const Tiling tiling = tile_selection(problem, SUMEXP_FOR_TARGET(vector_bytes)(), context.hints);
+  const Tiling tiling = tile_selection(problem, selection.k, SUMEXP_FOR_TARGET(vector_bytes)(), context.hints);
   if (context.explanation != nullptr) return explain(problem, tiling, *context.explanation);
-  SUMEXP_FOR_TARGET(select_in_tiles)(problem, tiling, selection);
+  (tiling.along ? SUMEXP_FOR_TARGET(select_along) : SUMEXP_FOR_TARGET(select_across))(problem, tiling, selection);
 }
 
 void total_mean_weight(const RowProblem& problem, double* total, const Context& context) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <limits>
 #include <sstream>
 
 #include "core/layout.hpp"
@@ -13,8 +14,11 @@ namespace {
 
 constexpr std::int64_t kTileBytes = 16 << 10;       // of one operand, so that a tile's passes stay in the first cache
 constexpr std::int64_t kResidentBytes = 256 << 10;  // up to here whole rows stay in the second, and keep their weights
-constexpr std::int64_t kRunBytes = 256;             // of neighbouring rows, below which strided reads waste bandwidth
+constexpr std::int64_t kRunBytes = 1024;            // of neighbouring rows, below which strided reads waste bandwidth
 constexpr std::int64_t kMostRows = 512;
+constexpr std::int64_t kPieceBytes = 32 << 10;  // of longer rows, which pays for a merge
+constexpr std::int64_t kListPlaces = 128;       // a lane, up to which top-k keeps sorted lists
+constexpr std::int64_t kMostListEntries = 128;
 constexpr std::int64_t kMostStepsAcross = 4096;  // what three levels of running sums hold
 
 std::int64_t run_length(const RowProblem& problem, int dim) { return problem.rows.empty() ? 1 : problem.rows[dim]; }
@@ -37,7 +41,7 @@ bool rows_lie_side_by_side(const RowProblem& problem, int dim) {
 bool prefers_along(const RowProblem& problem, int dim, std::int64_t lanes) {
   const std::int64_t rows = run_length(problem, dim);
   if (rows < lanes && problem.width > rows) return true;
-  return !rows_lie_side_by_side(problem, dim) && problem.width >= std::max<std::int64_t>(2 * lanes, 16);
+  return !rows_lie_side_by_side(problem, dim) && problem.width >= std::max<std::int64_t>(4 * lanes, 16);
 }
 
 Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, const PlanHints& hints) {
@@ -48,7 +52,7 @@ Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, c
                                                 : along                             ? 1
                                                                                     : lanes);
   const bool is_resident = problem[kOut] && !problem[kStatesIn] && width * least_rows * size <= kResidentBytes;
-  std::int64_t places = is_resident ? width : round_up(ceil_div(2 * kTileBytes / size, least_rows), lanes);
+  std::int64_t places = is_resident ? width : round_up(ceil_div(kPieceBytes / size, least_rows), lanes);
   if (hints.parts > 1) places = std::min(places, ceil_div(width, std::int64_t{hints.parts}));
   places = std::min({places, width, along ? width : kMostStepsAcross});
 
@@ -73,9 +77,14 @@ Tiling tile_rows(const RowProblem& problem, int vector_bytes, const PlanHints& h
   return cut(problem, dim, hints.lanes > 0 ? hints.lanes > 1 : prefers_along(problem, dim, lanes), lanes, hints);
 }
 
-Tiling tile_selection(const RowProblem& problem, int vector_bytes, const PlanHints& hints) {
+Tiling tile_selection(const RowProblem& problem, std::int64_t k, int vector_bytes, const PlanHints& hints) {
   const std::int64_t lanes = std::max(vector_bytes / size_of(problem.accumulator), 1);
-  return cut(problem, choose_run_dim(problem, lanes), true, lanes, hints);
+  const int dim = choose_run_dim(problem, lanes);
+  // Sorted lists cost k steps a place, where a shortlist costs a few sorts a row.
+  const bool lists_fit = k <= kMostListEntries && problem.width <= std::numeric_limits<std::int32_t>::max();
+  const bool lists_pay = 2 * run_length(problem, dim) >= lanes &&
+                         (problem.width <= kListPlaces * lanes || rows_lie_side_by_side(problem, dim));
+  return cut(problem, dim, !lists_fit || (hints.lanes > 0 ? hints.lanes > 1 : !lists_pay), lanes, hints);
 }
 
 std::int64_t pieces_per_part(const Tiling& tiling) {

@@ -24,8 +24,7 @@ struct Tiling {
 // The hints are for tests. `lanes` of 1 asks for vectors across rows and more for vectors along them, `rows` gives the
 // rows of a block, and `parts` the pieces of a row, which the split strategy shares among threads.
 Tiling tile_rows(const RowProblem& problem, int vector_bytes, const PlanHints& hints);
-// For top-k, whose vectors always run along rows.
-Tiling tile_selection(const RowProblem& problem, int vector_bytes, const PlanHints& hints);
+Tiling tile_selection(const RowProblem& problem, std::int64_t k, int vector_bytes, const PlanHints& hints);
 
 // How many pieces of a block one thread takes: all of them, or a power of two if blocks are too few to share evenly.
 std::int64_t pieces_per_part(const Tiling& tiling);

@@ -1,141 +1,55 @@
 #include "cpu/vector/block.hpp"
 
-#include <utility>
-
-#include "core/layout.hpp"
-#include "cpu/memory.hpp"
-#include "cpu/vector/kernels.hpp"
 #include "cpu/vector/scores.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
-// One row of a block, as ops::read_extent and ops::read_inputs take it.
-template <class T>
-struct RowOfBlock {
-  const RowProblem& problem;
-  const Block<T>& block;
-  int row;
-
-  [[nodiscard]] bool has(Slot slot) const { return slot == kQuery ? problem.settings.causal : bool(problem[slot]); }
-  [[nodiscard]] std::int64_t offset(Slot slot) const { return block.offset(slot, row); }
-  template <class Value>
-  [[nodiscard]] SUMEXP_INLINE Value load(Slot slot) const {
-    return load_as<Value>(problem[slot].data, problem[slot].dtype, offset(slot));
-  }
-};
+constexpr std::int64_t kMostScratchWeightBytes = 16 << 10;
 
 void* element(const Buffer& buffer, std::int64_t offset) {
   return static_cast<std::byte*>(buffer.data) + offset * size_of(buffer.dtype);
+}
+
+template <class T>
+bool is_plane(const Patch& patch) {
+  return patch.dtype == dtype_of<T> && patch.step == 1;
 }
 
 }  // namespace
 
 template <class T>
 Block<T>::Block(const RowProblem& problem, const Tiling& tiling, int spare_fields)
-    : problem_(problem), tiling_(tiling), constants_(ops::constants_for<T>(problem)), offsets_() {
-  constants_.factor = ops::divided_factor(constants_.factor, problem.settings);
-  rows_differ_ = problem.settings.causal;
-  for (int slot = kTemperature; slot <= kSecondUpstream; ++slot) rows_differ_ |= bool(problem.operands[slot]);
-
-  // An odd number of cache lines, so that the lines of a plane fall into different sets of the cache.
-  constexpr std::int64_t kLine = kCacheLine / sizeof(T);
-  const auto padded = [](std::int64_t count) { return (ceil_div(count, kLine) | 1) * kLine; };
-  pitch_ = padded(tiling.along ? tiling.places : tiling.rows);
-  row_pitch_ = padded(tiling.rows);
-  const std::int64_t plane_size =
-      padded(std::max(pitch_ * (tiling.along ? tiling.rows : tiling.places), kMostStateFields * row_pitch_));
-  const bool hides = problem[kBias] || problem[kLengths] || problem[kTarget] || problem.settings.empty_is_zero;
-  const auto is_needed = [&](int name) {
-    if (name == kSlopePlane) return problem.settings.softcap != 0;
-    return name >= kOutPlane || problem.operands[name] || (name == kMask && hides);
-  };
-  std::int64_t planes = 0;
-  for (int name = 0; name < kPlanes; ++name) planes += is_needed(name) ? 1 : 0;
-
-  constexpr int kInputFields = kFieldsOf<ops::RowInputs<T>, T>;
-  const std::int64_t row_bytes = (kInputFields + spare_fields + 2) * sizeof(T) + sizeof(ops::RowExtent) + sizeof(int);
-  T* next = reinterpret_cast<T*>(thread_scratch(planes * plane_size * sizeof(T) + row_pitch_ * row_bytes));
-  const auto take = [&](std::int64_t count) { return std::exchange(next, next + count); };
-  for (int name = 0; name < kPlanes; ++name) planes_[name] = is_needed(name) ? take(plane_size) : nullptr;
-  tile_.inputs = {take(kInputFields * row_pitch_), row_pitch_};
-  spare_fields_ = take(spare_fields * row_pitch_);
-  lengths_ = take(row_pitch_);
-  tile_.target = targets_ = take(row_pitch_);
-  extents_ = reinterpret_cast<ops::RowExtent*>(next);
-  tile_.visible = visible_ = reinterpret_cast<int*>(extents_ + row_pitch_);
-  tile_.constants = &constants_;
-  if (!rows_differ_) read_rows(tiling.rows);
+    : BlockRows<T>(problem, tiling), pitch_(padded<T>(tiling.along ? tiling.places : tiling.rows)) {
+  const std::int64_t plane_size = padded<T>(pitch_ * (tiling.along ? tiling.rows : tiling.places));
+  const bool may_hide = problem[kTarget] || problem.settings.empty_is_zero;
+  Carver::carve([&](Carver& carver) {
+    this->take_memory(carver);
+    spare_fields_ = carver.take<T>(spare_fields * row_pitch_);
+    for (int slot = 0; slot < kPlaceSlots; ++slot) {
+      if (problem.operands[slot] || (slot == kMask && may_hide)) planes_[slot] = carver.take<T>(plane_size);
+    }
+    if (problem[kOut] && problem.settings.softcap != 0) planes_[kSlopePlane] = carver.take<T>(plane_size);
+    planes_[kSparePlane] = carver.take<T>(std::max(plane_size, spare_fields * row_pitch_));
+  });
+  this->read_shared_values();
 }
 
 template <class T>
-void Block<T>::move_to(std::int64_t block) {
-  offsets_ = {};
-  tile_.rows = 1;
-  for (int d = 0; d < problem_.rows.size(); ++d) {
-    const std::int64_t size = problem_.rows[d];
-    const std::int64_t step = d == tiling_.run_dim ? tiling_.rows : 1;
-    const std::int64_t steps = ceil_div(size, step);
-    const std::int64_t index = block % steps * step;
-    block /= steps;
-    if (d == tiling_.run_dim) tile_.rows = static_cast<int>(std::min(step, size - index));
-    for (int slot = 0; slot < kSlots; ++slot) offsets_[slot] += index * problem_.operands[slot].strides[d];
-  }
-  if (rows_differ_) read_rows(tile_.rows);
-}
-
-template <class T>
-void Block<T>::read_rows(int count) {
-  const Plane<T> inputs = tile_.inputs;
-  for (int row = 0; row < count; ++row) {
-    const RowOfBlock<T> reader{problem_, *this, row};
-    extents_[row] = ops::read_extent(reader, problem_.settings);
-    scatter_fields<T>(ops::read_inputs(reader, extents_[row], problem_.settings, constants_),
-                      [&](int field, T value) SUMEXP_INLINE_LAMBDA { inputs.line(field)[row] = value; });
-  }
-}
-
-template <class T>
-std::array<int, 2> Block<T>::clip_rows() {
-  const auto clipped = [&](std::int64_t length) {
-    return static_cast<int>(std::clamp<std::int64_t>(length - first_place_, 0, tile_.places));
-  };
-  if (!rows_differ_ && problem_.op != RowOp::soft_cross_entropy) {
-    const int visible = clipped(problem_.settings.length);
-    if (tiling_.along) std::fill_n(visible_, tile_.rows, visible);
-    if (!tiling_.along && visible < tile_.places) std::fill_n(lengths_, tile_.rows, static_cast<T>(visible));
-    return {visible, visible};
-  }
-  std::array<int, 2> range{tile_.places, 0};
-  for (int row = 0; row < tile_.rows; ++row) {
-    const int visible = visible_[row] = clipped(extents_[row].length);
-    const std::int64_t target = extents_[row].target - first_place_;
-    lengths_[row] = static_cast<T>(visible);
-    targets_[row] = static_cast<T>(target >= 0 && target < visible ? target : -1);
-    range = {std::min(range[0], visible), std::max(range[1], visible)};
-  }
-  return range;
-}
-
-template <class T>
-Patch Block<T>::patch_of(Slot slot, int places) const {
+SUMEXP_INLINE Patch Block<T>::patch_of(Slot slot, int places) const {
   const RowOperand& operand = problem_[slot];
-  void* data = element(operand, offsets_[slot] + first_place_ * operand.axis_stride);
-  if (tiling_.along)
-    return {data, operand.dtype, tile_.rows, places, run_stride(slot), operand.axis_stride, slot == kMask};
-  return {data, operand.dtype, places, tile_.rows, operand.axis_stride, run_stride(slot), slot == kMask};
+  void* data = element(operand, this->offset(slot) + first_place_ * operand.axis_stride);
+  const Patch patch{data, operand.dtype, tile_.rows, places, run_stride(slot), operand.axis_stride, slot == kMask};
+  return tiling_.along ? patch : transposed(patch);
 }
 
 template <class T>
-bool Block<T>::is_usable_in_place(const Patch& patch) const {
-  return patch.dtype == dtype_of<T> && patch.step == 1 && (tiling_.along || patch.count % kLanes<T> == 0);
-}
-
-template <class T>
-Plane<const T> Block<T>::load_operand(Slot slot, int places) const {
+SUMEXP_INLINE Plane<const T> Block<T>::load_operand(Slot slot) const {
   if (!problem_[slot]) return {};
-  Patch patch = patch_of(slot, places);
-  if (is_usable_in_place(patch)) return {static_cast<const T*>(patch.data), patch.line_stride};
+  Patch patch = patch_of(slot, this->needed_places_);
+  // Across rows, strided lines may evict each other, so a tile that is read several times is worth a copy.
+  const bool suits = tiling_.along || (tiling_.pieces > 1 && patch.count % kLanes<T> == 0);
+  if (suits && is_plane<T>(patch)) return {static_cast<const T*>(patch.data), patch.line_stride};
   // A broadcast line is loaded once. Scoring overwrites the scores and the mask, so it goes where that happens last.
   const bool is_broadcast = patch.line_stride == 0 && patch.lines > 1;
   const Plane<T> to = is_broadcast ? Plane<T>{plane(slot).line(patch.lines - 1), 0} : plane(slot);
@@ -145,42 +59,82 @@ Plane<const T> Block<T>::load_operand(Slot slot, int places) const {
 }
 
 template <class T>
+SUMEXP_INLINE Lookahead Block<T>::lookahead(Slot slot, std::int64_t offset) const {
+  const RowOperand& operand = problem_[slot];
+  const std::int64_t size = size_of(operand.dtype);
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(operand.data) + (this->offset(slot) + offset) * size;
+  const std::int64_t row_bytes = run_stride(slot) * size;
+  const std::int64_t place_bytes = operand.axis_stride * size;
+  const bool side_by_side = row_bytes != 0 && std::abs(row_bytes) < std::abs(place_bytes);
+  constexpr int kWidth = kLanes<T>;
+  if (tiling_.along && !side_by_side) return {start, place_bytes * kWidth, 0, row_bytes};
+  if (!tiling_.along && side_by_side)
+    return {start, row_bytes * kWidth, row_bytes * round_up(tile_.rows, kWidth), place_bytes};
+  // Vectors run against the operand's order, so each takes an equal share of the tile's span, unless that is sparse.
+  if (tiling_.along) return {start, place_bytes / tile_.rows * kWidth, 0, place_bytes / tile_.rows * tile_.places};
+  if (row_bytes <= place_bytes * (tile_.places + kWidth))
+    return {start, row_bytes * kWidth / std::max(tile_.places, 1), 0, 0};
+  return {start, place_bytes * kWidth, place_bytes * round_up(tile_.places, kWidth), row_bytes};
+}
+
+template <class T>
 void Block<T>::load_piece(std::int64_t piece) {
-  first_place_ = piece * tiling_.places;
-  tile_.places = static_cast<int>(std::min<std::int64_t>(tiling_.places, problem_.width - first_place_));
-  const auto [shortest, longest] = clip_rows();
-  const int places = tiling_.along ? longest : tile_.places;
-  tile_.keys = load_operand(kScores, places);
-  tile_.first = load_operand(kFirst, places);
-  tile_.second = load_operand(kSecond, places);
+  Scoring<T> scoring{.capped = problem_.settings.softcap != 0, .lengths = this->clip_to_piece(piece)};
+  scoring.mask = load_operand(kMask);
+  const bool is_mask_shared = tiling_.along && scoring.mask && (scoring.mask.pitch == 0 || tile_.rows == 1);
+  if (is_mask_shared && !this->trim_by_mask(scoring.mask.data)) scoring.mask = {};
+  scoring.bias = load_operand(kBias);
+  tile_.keys = load_operand(kScores);
+  tile_.first = load_operand(kFirst);
+  tile_.second = load_operand(kSecond);
   tile_.keep = tile_.slope = {};
   tile_.scored = false;
 
-  Scoring<T> scoring{problem_.settings.softcap != 0, load_operand(kBias, places), load_operand(kMask, places)};
-  if (!tiling_.along && shortest < tile_.places) scoring.lengths = lengths_;
+  const Slot lead = problem_[kScores] ? kScores : kFirst;
+  const std::int64_t end = first_place_ + tile_.places;
+  const std::int64_t to_next = end == problem_.width ? tile_.rows * run_stride(lead) : end * problem_[lead].axis_stride;
+  tile_.ahead = {lookahead(lead, to_next), Lookahead(this)};
+
   if (scoring.bias || scoring.mask || scoring.lengths) scoring.keep = plane(kMask);
   if (!scoring.keep && !scoring.capped) return;
   scoring.keys = plane(kScores);
-  if (problem_[kOut]) scoring.slope = plane(kSlopePlane);
+  scoring.slope = plane(kSlopePlane);
   apply_scores(tile_, scoring, tiling_.along);
 }
 
 template <class T>
 void Block<T>::open_out() {
   const Patch patch = patch_of(kOut, tile_.places);
-  tile_.out = is_usable_in_place(patch) ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
+  const bool in_place = tiling_.along && is_plane<T>(patch);
+  tile_.out = in_place ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
+  tile_.ahead.output = lookahead(kOut, first_place_ * problem_[kOut].axis_stride);
+}
+
+template <class T>
+void Block<T>::fold_before_emitting(bool keeps_weights) {
+  tile_.is_folded = true;
+  if (!keeps_weights) return;
+  tile_.weights = plane(kOutPlane);
+  // Weights that outgrow the first cache go into `out` itself, which saves a plane in the second.
+  const bool is_large = tile_.places * std::int64_t{sizeof(T)} > kMostScratchWeightBytes;
+  const auto is_out = [&](Plane<const T> other) { return other.data == tile_.out.data; };
+  if (!is_large || is_out(tile_.weights) || is_out(tile_.keys) || is_out(tile_.first)) return;
+  tile_.weights = tile_.out;
+  tile_.ahead.output = Lookahead(this);
 }
 
 template <class T>
 void Block<T>::close_out() {
-  if (tile_.out.data == planes_[kOutPlane])
-    store_patch<T>(tile_.out, patch_of(kOut, tile_.places), planes_[kSparePlane]);
+  if (tile_.out.data != planes_[kOutPlane]) return;
+  store_patch<T>(tile_.out, patch_of(kOut, tile_.places), planes_[kSparePlane]);
 }
 
 template <class T>
 Patch Block<T>::patch_of_fields(Slot slot, std::int64_t first, int fields) const {
+  const RowOperand& operand = problem_[slot];
+  const std::int64_t field_stride = slot >= kStatesIn ? 1 : operand.axis_stride;
   return {
-      element(problem_[slot], offsets_[slot] + first), problem_[slot].dtype, fields, tile_.rows, 1, run_stride(slot)};
+      element(operand, this->offset(slot) + first), operand.dtype, fields, tile_.rows, field_stride, run_stride(slot)};
 }
 
 template <class T>

@@ -10,7 +10,8 @@ namespace sumexp::host {
 SUMEXP_DECLARE_FOR_TARGETS(
     int vector_bytes();
     void run_tiles(const RowProblem& problem, const Tiling& tiling);
-    void select_in_tiles(const RowProblem& problem, const Tiling& tiling, const Selection& selection);)
+    void select_along(const RowProblem& problem, const Tiling& tiling, const Selection& selection);
+    void select_across(const RowProblem& problem, const Tiling& tiling, const Selection& selection);)
 // clang-format on
 
 }  // namespace sumexp::host

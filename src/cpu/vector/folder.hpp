@@ -12,13 +12,15 @@ namespace sumexp::host::SUMEXP_TARGET {
 template <class T>
 class Folder : public Block<T> {
  public:
-  Folder(const RowProblem& problem, const Tiling& tiling)
-      : Block<T>(problem, tiling, kMostRowFields + kMostStateFields * levels_for(problem, tiling)),
-        kernels(kernels_for<T>(problem.op, tiling.along)) {}
+  Folder(const RowProblem& problem, const Tiling& tiling, int own_fields = kMostRowFields)
+      : Block<T>(problem, tiling, own_fields + kMostStateFields * levels_for(problem, tiling)),
+        kernels(kernels_for<T>(problem.op, tiling.along)),
+        own_fields_(own_fields) {}
 
-  [[nodiscard]] Plane<T> finished() const { return this->spare_fields(0); }
+  // Values a row for the caller's own use.
+  [[nodiscard]] Plane<T> own_fields() const { return this->spare_fields(0); }
   [[nodiscard]] Plane<T> states(int level = 0) const {
-    return this->spare_fields(kMostRowFields + kMostStateFields * level);
+    return this->spare_fields(own_fields_ + kMostStateFields * level);
   }
 
   // Leaves in states() the merge of `count` parts, each of which `make(index, states)` fills in. They join pairwise,
@@ -39,6 +41,8 @@ class Folder : public Block<T> {
   static int levels_for(const RowProblem& problem, const Tiling& tiling) {
     return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(std::max(tiling.pieces, problem.states_in))));
   }
+
+  int own_fields_;
 };
 
 }  // namespace sumexp::host::SUMEXP_TARGET

@@ -43,7 +43,7 @@ SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
 }
 
 template <class Op, class T, bool kAlong>
-SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states) {
+SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Lookaheads& ahead) {
   using V = Vector<T>;
   using Rows = Strip<Op, T, kAlong>;
   using State = typename Rows::State;
@@ -54,9 +54,10 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states) {
     ops::Place<V> place = strip.read(index, span);
     ops::weigh(place, peaks, strip.scaling());
     if constexpr (kKeepsWeights<Op>) {
-      if (tile.weights) store(place.weight[0], strip.at(tile.weights, index));
+      if (tile.weights) store(place.weight[0], strip.at(tile.weights, index), span);
     }
     Op::fold(state.sums(), place, constants);
+    ahead.advance<kAlong>();
   };
   const auto add = [](State& state, const State& part) SUMEXP_INLINE_LAMBDA {
 #pragma GCC unroll 8
@@ -94,7 +95,11 @@ void fold(const Tile<T>& shared_tile, Plane<T> states) {
   if constexpr (Op::kPeaks > 0) {
     for (int row = 0; row < tile.rows; row += kRows) find_peaks<Op, T, kAlong>(tile, row, states);
   }
-  for (int row = 0; row < tile.rows; row += kRows) find_sums<Op, T, kAlong>(tile, row, states);
+  Lookaheads ahead = tile.ahead;
+  for (int row = 0; row < tile.rows; row += kRows) {
+    find_sums<Op, T, kAlong>(tile, row, states, ahead);
+    ahead.end_strip<kAlong>();
+  }
   if constexpr (Op::kPicks) {
     for (int row = 0; row < tile.rows; ++row) {
       const auto target = static_cast<int>(tile.target[row]);
@@ -133,36 +138,47 @@ void finish(const Tile<T>& shared_tile, Plane<const T> states, Plane<T> finished
   }
 }
 
-template <class Op, class T, bool kAlong>
-void emit(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T> finished) {
+// The fast form is for plain tiles whose weights, if the operation needs them, were kept.
+template <class Op, class T, bool kAlong, bool kFast>
+void emit_tile(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T> finished) {
   using V = Vector<T>;
   using Rows = Strip<Op, T, kAlong>;
   const Tile<T> tile = shared_tile;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  Lookaheads ahead = tile.ahead;
   for (int row = 0; row < tile.rows; row += Rows::kRows) {
     const Rows strip(tile, row);
     const auto state = strip.template per_row<typename Rows::State>(states);
     const auto of_row = strip.template per_row<typename Op::template Row<V>>(finished);
     const auto emit_vector = [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-      ops::Place<V> place = strip.read(index, span);
-      if (kKeepsWeights<Op> && tile.weights) {
-        ops::weigh(place, state, strip.scaling());
-        place.weight[0] = load(strip.at(tile.weights, index));
+      ops::Place<V> place = strip.template read<kFast>(index, span);
+      if (kKeepsWeights<Op> && (kFast || tile.weights)) {
+        ops::weigh(place, state, strip.scaling());  // for the gap: its exponential is optimized away
+        place.weight[0] = load(strip.at(tile.weights, index), span);
       } else {
         ops::weigh(place, state, strip.scaling());
+        if (!tile.is_folded) ahead.advance<kAlong>();
       }
-      const V value = tile.keep ? ops::emit_or_hide<Op>(of_row, place, constants) : Op::emit(of_row, place, constants);
+      const V value =
+          !kFast && tile.keep ? ops::emit_or_hide<Op>(of_row, place, constants) : Op::emit(of_row, place, constants);
       store(value, strip.at(tile.out, index), span);
     };
     for (int index = 0; index < strip.whole(); index += Rows::kStep) emit_vector(index, Whole{});
     strip.with_tail(emit_vector);
-    if constexpr (kAlong) {
+    ahead.end_strip<kAlong>();
+    if (kAlong && strip.visible() < tile.places) {
       T* hidden = strip.at(tile.out, strip.visible());
       for_each_vector<T>(tile.places - strip.visible(), [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
         store(ops::constant<V>(Op::kHiddenValue), hidden + index, span);
       });
     }
   }
+}
+
+template <class Op, class T, bool kAlong>
+void emit(const Tile<T>& tile, Plane<const T> states, Plane<const T> finished) {
+  const bool is_fast = !tile.keep && !tile.slope && (!kKeepsWeights<Op> || tile.weights);
+  (is_fast ? emit_tile<Op, T, kAlong, true> : emit_tile<Op, T, kAlong, false>)(tile, states, finished);
 }
 
 }  // namespace

@@ -69,10 +69,6 @@ Patch joined(Patch patch, std::int64_t pitch) {
   return patch;
 }
 
-Patch transposed(const Patch& patch) {
-  return {patch.data, patch.dtype, patch.count, patch.lines, patch.step, patch.line_stride, patch.is_mask};
-}
-
 bool runs_across_lines(const Patch& patch) { return patch.step != 1 && patch.line_stride == 1 && patch.lines > 1; }
 
 }  // namespace

@@ -19,6 +19,10 @@ struct Patch {
   bool is_mask = false;  // of any dtype; loads as 1 where it is not zero
 };
 
+inline Patch transposed(const Patch& patch) {
+  return {patch.data, patch.dtype, patch.count, patch.lines, patch.step, patch.line_stride, patch.is_mask};
+}
+
 // `spare` holds lines * count elements. It is touched only for a patch that both converts and transposes.
 template <class T>
 void load_patch(const Patch& patch, Plane<T> to, T* spare);

@@ -26,7 +26,7 @@ class Runner : public Folder<T> {
     });
   }
 
-  void finish() { this->kernels.finish(this->tile(), this->states(), this->finished()); }
+  void finish() { this->kernels.finish(this->tile(), this->states(), finished()); }
 
   // Stores the states, or else finishes and stores the results.
   void conclude() {
@@ -34,7 +34,7 @@ class Runner : public Folder<T> {
     finish();
     for (const Slot slot : {kResult, kSecondResult}) {
       if (!problem_[slot]) continue;
-      const Plane<T> results{this->finished().line(slot - kResult), 0};
+      const Plane<T> results{finished().line(slot - kResult), 0};
       for (int row = 0; problem_[kTarget] && row < this->tile().rows; ++row) {
         if (this->is_ignored(row)) results.data[row] = 0;
       }
@@ -42,20 +42,29 @@ class Runner : public Folder<T> {
     }
   }
 
-  void emit_loaded() {
+  // All steps, for rows of one piece, which is loaded once.
+  void run_resident() {
+    this->load_piece(0);
     this->open_out();
-    this->kernels.emit(this->tile(), this->states(), this->finished());
+    this->fold_before_emitting(this->kernels.keeps_weights);
+    this->kernels.fold(this->tile(), this->states());
+    conclude();
+    this->kernels.emit(this->tile(), this->states(), finished());
     this->close_out();
   }
 
   void emit(std::int64_t begin, std::int64_t end) {
     for (std::int64_t piece = begin; piece < end; ++piece) {
       this->load_piece(piece);
-      emit_loaded();
+      this->open_out();
+      this->kernels.emit(this->tile(), this->states(), finished());
+      this->close_out();
     }
   }
 
  private:
+  [[nodiscard]] Plane<T> finished() const { return this->own_fields(); }
+
   const RowProblem& problem_;
 };
 
@@ -65,13 +74,16 @@ template <class T>
 void run_whole_rows(const RowProblem& problem, const Tiling& tiling) {
   parallel_for(tiling.blocks, tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
     Runner<T> runner(problem, tiling);
-    const bool stays_loaded = tiling.pieces == 1 && !problem[kStatesIn] && emits(problem);
-    if (stays_loaded && runner.kernels.keeps_weights) runner.keep_weights();
+    const bool is_resident = tiling.pieces == 1 && !problem[kStatesIn] && emits(problem);
     for (std::int64_t block = begin; block < end; ++block) {
       runner.move_to(block);
+      if (is_resident) {
+        runner.run_resident();
+        continue;
+      }
       problem[kStatesIn] ? runner.merge_given_states() : runner.fold(0, tiling.pieces);
       runner.conclude();
-      if (emits(problem)) stays_loaded ? runner.emit_loaded() : runner.emit(0, tiling.pieces);
+      if (emits(problem)) runner.emit(0, tiling.pieces);
     }
   });
 }

@@ -45,8 +45,8 @@ class Strip {
     }
   }
 
-  // Loads that the operation does not use are optimized away.
-  template <class Span>
+  // Loads that the operation does not use are optimized away. A plain tile has neither `keep` nor `slope`.
+  template <bool kPlain = false, class Span>
   [[nodiscard]] SUMEXP_INLINE ops::Place<V> read(int index, Span span) const {
     ops::Place<V> place;
     if constexpr (Op::kPeaks > 0) place.key = load(at(tile_.keys, index), span);
@@ -57,8 +57,8 @@ class Strip {
       if (!Op::kHasTarget || tile_.second) place.second = load(at(tile_.second, index), span);
     }
     if constexpr (Op::kHasTarget) place.is_target = target_ == V(static_cast<T>(index));
-    if (tile_.keep) place.hidden = load(at(tile_.keep, index), span) == V(T{0});
-    if (tile_.slope) place.cap_slope = load(at(tile_.slope, index), span);
+    if (!kPlain && tile_.keep) place.hidden = load(at(tile_.keep, index), span) == V(T{0});
+    if (!kPlain && tile_.slope) place.cap_slope = load(at(tile_.slope, index), span);
     ops::score<Op>(place, scaling_);
     if constexpr (std::is_same_v<Span, Partial>) {
       const VectorMask<T> beyond = !first_lanes<T>(span.count);

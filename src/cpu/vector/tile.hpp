@@ -1,8 +1,9 @@
 #pragma once
 
-#include <array>
-#include <bit>
+#include <cstdint>
+#include <type_traits>
 
+#include "cpu/vector/lookahead.hpp"
 #include "cpu/vector/math.hpp"
 #include "cpu/vector/transpose.hpp"
 #include "ops/state.hpp"
@@ -13,25 +14,26 @@ namespace sumexp::host::SUMEXP_TARGET {
 template <class Fields, class V>
 inline constexpr int kFieldsOf = sizeof(Fields) / sizeof(V);
 
+// Fields are addressed one by one, since a bit_cast of the whole would go through memory.
 template <class Fields, class V, class Read>
 SUMEXP_INLINE Fields gather_fields(Read read) {
-  return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) SUMEXP_INLINE_LAMBDA {
-    return std::bit_cast<Fields>(std::array<V, sizeof...(kIndex)>{read(kIndex)...});
-  }(std::make_integer_sequence<int, kFieldsOf<Fields, V>>());
+  Fields fields;
+#pragma GCC unroll 16
+  for (int i = 0; i < kFieldsOf<Fields, V>; ++i) reinterpret_cast<V*>(&fields)[i] = read(i);
+  return fields;
 }
 
 template <class V, class Fields, class Write>
 SUMEXP_INLINE void scatter_fields(const Fields& fields, Write write) {
-  const auto values = std::bit_cast<std::array<V, kFieldsOf<Fields, V>>>(fields);
-#pragma GCC unroll 8
-  for (int i = 0; i < kFieldsOf<Fields, V>; ++i) write(i, values[i]);
+#pragma GCC unroll 16
+  for (int i = 0; i < kFieldsOf<Fields, V>; ++i) write(i, reinterpret_cast<const V*>(&fields)[i]);
 }
 
 // The same struct with each field in all lanes.
 template <template <class> class Fields, class T>
 SUMEXP_INLINE Fields<Vector<T>> in_all_lanes(const Fields<T>& fields) {
-  const auto values = std::bit_cast<std::array<T, kFieldsOf<Fields<T>, T>>>(fields);
-  return gather_fields<Fields<Vector<T>>, Vector<T>>([&](int i) SUMEXP_INLINE_LAMBDA { return Vector<T>(values[i]); });
+  return gather_fields<Fields<Vector<T>>, Vector<T>>(
+      [&](int i) SUMEXP_INLINE_LAMBDA { return Vector<T>(reinterpret_cast<const T*>(&fields)[i]); });
 }
 
 // The fields of one row in all lanes, or of neighbouring rows, one a lane.
@@ -56,6 +58,8 @@ struct Tile {
   bool scored = false;   // the keys have their gain
   Plane<T> weights;      // if present, the fold leaves them here and emitting takes them
   Plane<T> out;
+  Lookaheads ahead;
+  bool is_folded = false;  // so the fold has already looked ahead
 
   // One value a row.
   Plane<T> inputs;          // ops::RowInputs

@@ -106,6 +106,14 @@ SUMEXP_INLINE VectorMask<T> first_lanes(int count) {
   return {hn::FirstN(Tag<T>(), count)};
 }
 
+// A bit for each lane, the first lowest.
+template <class T>
+SUMEXP_INLINE std::uint64_t lane_bits(VectorMask<T> mask) {
+  std::uint64_t bits = 0;
+  hn::StoreMaskBits(Tag<T>(), mask.raw, reinterpret_cast<std::uint8_t*>(&bits));
+  return bits;
+}
+
 // How much of a vector a load or store touches. A partial load fills the other lanes with zeros.
 struct Whole {};
 struct Partial {

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cpu/tiling.hpp"
+#include "cpu/vector/carver.hpp"
+#include "cpu/vector/tile.hpp"
+
+namespace sumexp::host::SUMEXP_TARGET {
+
+// The rows of one block at a time: where they lie, what is known of each, and how much of a piece each one keeps.
+template <class T>
+class BlockRows {
+ public:
+  BlockRows(const BlockRows&) = delete;
+  BlockRows& operator=(const BlockRows&) = delete;
+
+  [[nodiscard]] const Tile<T>& tile() const { return tile_; }
+  [[nodiscard]] std::int64_t offset(Slot slot, int row = 0) const {
+    return origins_[slot] + (first_row_ + row) * run_stride(slot);
+  }
+  [[nodiscard]] bool is_ignored(int row) const { return extents_[row].ignored; }
+
+  void move_to(std::int64_t block);
+
+ protected:
+  BlockRows(const RowProblem& problem, const Tiling& tiling);
+  ~BlockRows() = default;
+
+  [[nodiscard]] std::int64_t run_stride(Slot slot) const { return problem_[slot].strides[tiling_.run_dim]; }
+  void take_memory(Carver& carver);
+  // Once it has memory.
+  void read_shared_values();
+
+  // Sets the tile's places. Returns each row's length within them, if vectors run across rows and some are cut short.
+  const T* clip_to_piece(std::int64_t piece);
+  // Cuts rows short where a mask that they share hides all the rest. Returns whether it hides anything before that.
+  bool trim_by_mask(const T* mask);
+
+  const RowProblem& problem_;
+  const Tiling& tiling_;
+  const std::int64_t row_pitch_;
+  Tile<T> tile_;
+  std::int64_t first_place_ = 0;
+  int needed_places_ = 0;  // of the tile, which have to be loaded
+
+ private:
+  void read_rows(int count);
+
+  ops::Constants<T> constants_;
+  bool rows_differ_;
+  std::int64_t block_ = -2;
+  std::int64_t first_row_ = 0;                  // within its run
+  std::array<std::int64_t, kSlots> origins_{};  // of the run
+  ops::RowExtent* extents_ = nullptr;
+  int* visible_ = nullptr;
+  T* lengths_ = nullptr;
+  T* targets_ = nullptr;
+};
+
+}  // namespace sumexp::host::SUMEXP_TARGET
