@@ -4,6 +4,7 @@
 #include "sumexp/elementwise.hpp"
 #include "sumexp/error.hpp"
 #include "sumexp/gpu.hpp"
+#include "sumexp/linear_head.hpp"
 #include "sumexp/losses.hpp"
 #include "sumexp/matmul.hpp"
 #include "sumexp/softmax.hpp"

@@ -60,8 +60,7 @@ const Kernel kTokenLogprobs("token_logprobs", [](Call& call) -> nb::object {
   const LogprobOptions options = read_logprob_options(call);
   const TokenLogprobs result =
       call.run([&](const Context& context) { return token_logprobs(logits, target, options, context); });
-  if (!result.entropy) return call.wrap(result.logp);
-  return nb::make_tuple(call.wrap(result.logp), call.wrap(*result.entropy));
+  return wrap_logprobs(call, result);
 });
 
 const Kernel kTokenLogprobsBackward("token_logprobs_backward", [](Call& call) {
@@ -93,6 +92,11 @@ const Kernel kDivergenceBackward("kl_divergence_backward", [](Call& call) {
 });
 
 }  // namespace
+
+nb::object wrap_logprobs(Call& call, const TokenLogprobs& result) {
+  if (!result.entropy) return call.wrap(result.logp);
+  return nb::make_tuple(call.wrap(result.logp), call.wrap(*result.entropy));
+}
 
 LossOptions read_loss_options(Call& call) {
   return {.axis = call.axis("axis"),

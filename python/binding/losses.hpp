@@ -9,4 +9,7 @@ namespace sumexp::python {
 LossOptions read_loss_options(Call& call);
 LogprobOptions read_logprob_options(Call& call);
 
+// The log-probabilities, or a pair of them and the entropies.
+nb::object wrap_logprobs(Call& call, const TokenLogprobs& result);
+
 }  // namespace sumexp::python

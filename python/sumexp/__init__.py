@@ -34,6 +34,7 @@ from sumexp._core import (
     set_num_threads,
 )
 from sumexp._explain import explain
+from sumexp._linear_head import linear_cross_entropy, linear_token_logprobs
 from sumexp._losses import cross_entropy, kl_divergence, token_logprobs
 from sumexp._softmax import (
     log_softmax,
@@ -70,6 +71,8 @@ __all__ = [
     "kl_divergence",
     "less",
     "less_equal",
+    "linear_cross_entropy",
+    "linear_token_logprobs",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",

@@ -14,3 +14,14 @@ def call(name: str, *arguments: Any) -> Any:
 
         return call_in_graph(name, *arguments)
     return run(name, arguments)
+
+
+def is_distributed(array: Any) -> bool:
+    return type(array).__name__ == "DTensor"
+
+
+def call_sharded(name: str, group: Any, *arguments: Any) -> Any:
+    """Runs a loss over a vocabulary that is sharded by `group`, or as a DTensor."""
+    from sumexp._torch import shards
+
+    return shards.run(name, group, arguments)

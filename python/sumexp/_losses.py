@@ -1,7 +1,7 @@
 """Losses over logits. Their results are float32, or float64 for float64 logits."""
 
-from sumexp._call import call
-from sumexp._types import Array, Reduction
+from sumexp._call import call, call_sharded, is_distributed
+from sumexp._types import Array, Group, Reduction
 
 
 def cross_entropy(
@@ -17,6 +17,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     temperature: float | Array = 1.0,
     softcap: float | None = None,
+    group: Group = None,
 ) -> Array:
     """The cross-entropy between `target` and `softmax(logits)`.
 
@@ -28,8 +29,12 @@ def cross_entropy(
         normalizer: A number or scalar array that replaces the divisor of the mean, for gradient accumulation.
         label_smoothing: The share of the target that is spread evenly over all classes.
         z_loss: Adds `z_loss * logsumexp(scores)**2` to each row, with no class weight.
+        group: A torch.distributed group whose ranks each hold a slice of the classes, in order. Indices and
+            `class_weight` refer to all classes. Logits that are a DTensor need no group.
     """
     options = axis, class_weight, ignore_index, reduction, normalizer, label_smoothing, z_loss, temperature, softcap
+    if group is not None or is_distributed(logits):
+        return call_sharded("cross_entropy", group, logits, target, *options)
     return call("cross_entropy", logits, target, *options)
 
 
@@ -42,12 +47,16 @@ def token_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    group: Group = None,
 ) -> Array:
     """The log-probability of each row's target; with `return_entropy`, a pair of that and the row's entropy.
 
-    Both are 0 in rows whose target is `ignore_index`.
+    Both are 0 in rows whose target is `ignore_index`. `group` is as in cross_entropy.
     """
-    return call("token_logprobs", logits, target, axis, temperature, softcap, ignore_index, return_entropy)
+    options = axis, temperature, softcap, ignore_index, return_entropy
+    if group is not None or is_distributed(logits):
+        return call_sharded("token_logprobs", group, logits, target, *options)
+    return call("token_logprobs", logits, target, *options)
 
 
 def kl_divergence(p_logits: Array, q_logits: Array, axis: int = -1, *, temperature: float | Array = 1.0) -> Array:

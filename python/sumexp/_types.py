@@ -9,5 +9,8 @@ Array: TypeAlias = Any
 DType: TypeAlias = Any
 """A dtype of any of those libraries, or its name."""
 
+Group: TypeAlias = Any
+"""A torch.distributed process group, or None."""
+
 Axes: TypeAlias = int | Sequence[int] | None
 Reduction: TypeAlias = Literal["mean", "sum", "none"]

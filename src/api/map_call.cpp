@@ -33,6 +33,18 @@ void fill_with_zeros(const View& out, const Context& context) {
   dispatch_map({{}, {}, out.shape(), {map_operand(out, out.shape(), "out"), number}}, out.device(), context);
 }
 
+void scale_elements(const View& x, const View& factor, const View& out, const Context& context) {
+  const Dims& shape = out.shape();
+  const DType wide = accumulator_for(x.dtype(), out.dtype());
+  const Tensor scalar = factor.dtype() == wide ? Tensor(factor, nullptr) : dense_copy(factor, {}, wide, context);
+  dispatch_map({BinaryOp::multiply,
+                wide == DType::float64 ? Arithmetic::float64 : Arithmetic::float32,
+                shape,
+                {map_operand(out, shape, "out"), map_operand(x, shape, "x"), map_operand(scalar, shape, "factor")},
+                x.data() == out.data()},
+               out.device(), context);
+}
+
 Tensor dense_copy(const View& x, const Dims& strides, DType dtype, const Context& context) {
   Tensor result = allocate(x.shape(), strides, dtype, x.device(), context);
   copy_elements(x, result, context);

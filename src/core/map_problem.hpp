@@ -35,6 +35,7 @@ struct MapProblem {
   Arithmetic arithmetic = Arithmetic::float32;
   Dims shape;                          // sorted by the result's strides and merged, the innermost first
   std::array<MapOperand, 3> operands;  // the result, then the inputs
+  bool skips_unit_factor = false;      // the second input is one float; if it is 1, there is nothing to do
 
   [[nodiscard]] int operand_count() const { return op ? 3 : 2; }
   // Such a copy has a signed integer dtype, whatever the caller's was.

@@ -103,6 +103,8 @@ void run_map(const MapProblem& given, const Context& context) {
   for (int i = 0; i < problem.operand_count(); ++i) widest = std::max(widest, size_of(problem.operands[i].dtype));
   const Extent largest = sheet_extent(problem, is_crossed, widest);
   if (explains(context, "elementwise on cpu: tiles of ", largest.x, " x ", largest.y)) return;
+  const MapOperand& factor = problem.operands[2];
+  if (problem.skips_unit_factor && load_as<double>(factor.data, factor.dtype, 0) == 1) return;
 
   Dims counts = shape;
   counts[0] = ceil_div<std::int64_t>(shape[0], largest.x);

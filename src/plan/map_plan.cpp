@@ -160,6 +160,7 @@ void for_each_part(const MapProblem& problem, const std::function<void(const Map
 MapPlan plan_map(const MapProblem& problem, const PlanHints& hints) {
   MapPlan plan{};
   plan.arguments.is_binary = problem.op.has_value();
+  plan.arguments.skips_unit_factor = problem.skips_unit_factor;
   plan.arguments.op = problem.op.value_or(BinaryOp::add);
   plan.arguments.count = static_cast<std::uint32_t>(problem.shape.product());
 

@@ -43,6 +43,7 @@ struct Point {
 // A kernel's argument.
 struct MapArguments {
   bool is_binary;
+  bool skips_unit_factor;
   BinaryOp op;
   std::uint32_t count;
   // Vectors: the distance between neighbouring threads' elements, and between a vector's.

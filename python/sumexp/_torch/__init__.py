@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from sumexp._torch import arrays, autograd, library, losses, softmax
+from sumexp._torch import arrays, autograd, library, linear_head, losses, softmax
 from sumexp._torch.operation import Operation
 
 OPERATIONS: dict[str, Operation] = {
-    operation.name: operation for module in (softmax, losses, arrays) for operation in module.OPERATIONS
+    operation.name: operation for module in (softmax, losses, arrays, linear_head) for operation in module.OPERATIONS
 }
 _RECORDED = {name: autograd.recorded(operation) for name, operation in OPERATIONS.items()}
 _OPERATORS = {name: library.Operator(operation) for name, operation in OPERATIONS.items()}

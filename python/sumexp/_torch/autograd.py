@@ -33,13 +33,18 @@ def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Coll
     ctx.kept = values, places, needed
 
 
-def backward(ctx: Any, operation: Operation, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+def restore(ctx: Any, operation: Operation) -> tuple[Arguments, Sequence[Tensor], Collection[str]]:
+    """The arguments, results and needed names that `save` was given."""
     values, places, needed = ctx.kept
     values, tensors = values.copy(), ctx.saved_tensors
     for i, tensor in zip(places, tensors, strict=False):
         values[i] = tensor
-    a = operation.arguments(values)
-    found = operation.backward(ctx, a, tensors[len(places) :], grads, needed)
+    return operation.arguments(values), tensors[len(places) :], needed
+
+
+def backward(ctx: Any, operation: Operation, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    a, results, needed = restore(ctx, operation)
+    found = operation.backward(ctx, a, results, grads, needed)
     if len(found) < len(needed):
         found |= composed_gradients(operation, a, grads, [name for name in needed if name not in found])
     return tuple(map(found.get, operation.parameters))

@@ -25,6 +25,11 @@ def _class_scores(name: str, a: Arguments) -> tuple[Tensor, Tensor, Tensor | Non
     return scores, target.to(logits.dtype), counted, dims
 
 
+def upstream_arguments(operation: Operation, grads: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """What a loss's backward kernel takes first. That of log-probabilities has a place for the entropy's gradient."""
+    return (*grads, None)[:2] if operation.has_several_results else grads
+
+
 class CrossEntropy(Operation):
     lead = "logits"
 
@@ -98,7 +103,7 @@ class TokenLogprobs(Operation):
     ) -> dict[str, Tensor]:
         if "logits" not in needed:
             return {}
-        return {"logits": call("token_logprobs_backward", grads[0], grads[1] if a.return_entropy else None, *a)}
+        return {"logits": call("token_logprobs_backward", *upstream_arguments(self, grads), *a)}
 
 
 class Divergence(Operation):
@@ -141,17 +146,17 @@ LOGPROB_OPTIONS = {
     "ignore_index": Role.INT,
     "return_entropy": Role.BOOL,
 }
-_CROSS_ENTROPY = CrossEntropy("cross_entropy", logits=Role.ARRAY, target=Role.ARRAY, **LOSS_OPTIONS)
-_LOGPROBS = TokenLogprobs("token_logprobs", logits=Role.ARRAY, target=Role.ARRAY, **LOGPROB_OPTIONS)
+CROSS_ENTROPY = CrossEntropy("cross_entropy", logits=Role.ARRAY, target=Role.ARRAY, **LOSS_OPTIONS)
+LOGPROBS = TokenLogprobs("token_logprobs", logits=Role.ARRAY, target=Role.ARRAY, **LOGPROB_OPTIONS)
 _DIVERGENCE = Divergence(
     "kl_divergence", p_logits=Role.ARRAY, q_logits=Role.ARRAY, axis=Role.AXIS, temperature=Role.NUMBERS
 )
 
 OPERATIONS = [
-    _CROSS_ENTROPY,
-    BackwardOf(_CROSS_ENTROPY),
-    _LOGPROBS,
-    BackwardOf(_LOGPROBS, grads=("grad", "entropy_grad")),
+    CROSS_ENTROPY,
+    BackwardOf(CROSS_ENTROPY),
+    LOGPROBS,
+    BackwardOf(LOGPROBS, grads=("grad", "entropy_grad")),
     _DIVERGENCE,
     BackwardOf(_DIVERGENCE, input_of=lambda a: "q_logits" if a.in_q else "p_logits", in_q=Role.BOOL),
 ]

@@ -15,10 +15,14 @@ _WORTH_WATCHING = 64 << 20  # bytes of logits
 _recent: dict[tuple[torch.device, torch.dtype, int], collections.deque[Tensor]] = {}
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Checkpointing and offloading, which use them, are there to keep less."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def foresee(logits: Tensor) -> float | None:
     """None where a gradient written ahead would probably be wasted."""
-    # Checkpointing and offloading, which use these hooks, are there to keep less.
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+    if has_saved_tensor_hooks():
         return None
     recent = _recent.get(_kind(logits)) if logits.nbytes >= _WORTH_WATCHING else None
     if recent is None:

@@ -77,6 +77,7 @@ __global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ pl
   };
 
   await_previous_kernel();
+  if (arguments.skips_unit_factor && *static_cast<const C*>(arguments.operands[2].buffer.data) == 1) return;
   C results[kCount];
   compute(arguments, results, [&](const plan::KernelOperand& operand, C(&values)[kCount]) {
     if (operand.access == Access::number) return load_number(operand, values);

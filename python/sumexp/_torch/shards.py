@@ -1,0 +1,138 @@
+"""The losses over a vocabulary that is sharded across a torch.distributed group."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from sumexp import _core
+from sumexp._torch import OPERATIONS, autograd, losses
+from sumexp._torch.layout import reduced_dims
+from sumexp._torch.linear_head import OPERANDS, LinearLoss
+from sumexp._torch.operation import Arguments, Operation, as_tuple
+
+
+def _gather(tensor: Tensor, group: Any) -> Tensor:
+    ranks = dist.get_world_size(group)
+    stacked = tensor.new_empty(ranks * tensor.numel())
+    dist.all_gather_into_tensor(stacked, tensor.reshape(-1), group)
+    return stacked.view(ranks, *tensor.shape)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Where this rank's slice lies. The binding reads these fields too."""
+
+    group: Any
+    first: int
+    size: int
+    widest: int
+
+    def gather(self, states: Tensor) -> Tensor:
+        return _gather(states, self.group)
+
+
+def _ask_ranks(name: str, group: Any, classes: int, rows: int, device: torch.device) -> Vocabulary:
+    """Slices may be of any sizes, so each call starts by exchanging them."""
+    sizes, row_counts = _gather(torch.tensor([classes, rows], device=device), group).T.tolist()
+    if len(set(row_counts)) > 1:
+        raise ValueError(f"{name}: the ranks of the group must have the same rows, but have {row_counts}")
+    return Vocabulary(group, sum(sizes[: dist.get_rank(group)]), sum(sizes), max(sizes))
+
+
+class _ShardedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, vocabulary: Vocabulary, needed: Collection[str], *values: Any) -> Any:
+        a = operation.arguments(values)
+        ctx.operation, ctx.vocabulary = operation, vocabulary
+        if isinstance(operation, LinearLoss):
+            result = operation.forward(ctx, a, needed, vocabulary)
+        else:
+            name, place = f"sharded_{operation.name}", (vocabulary.first, vocabulary.size)
+            ctx.shard = *place, vocabulary.gather(_core.run_kernel(name, (*a, *place, None)))
+            result = _core.run_kernel(name, (*a, *ctx.shard))
+        autograd.save(ctx, operation, a, result, needed)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        operation = ctx.operation
+        a, _, needed = autograd.restore(ctx, operation)
+        if isinstance(operation, LinearLoss):
+            found = operation.finish(ctx, a, grads, needed, ctx.vocabulary)
+            if "hidden" in found:
+                dist.all_reduce(found["hidden"], group=ctx.vocabulary.group)
+        else:
+            arguments = *losses.upstream_arguments(operation, grads), *a, *ctx.shard
+            found = {"logits": _core.run_kernel(f"sharded_{operation.name}_backward", arguments)}
+        return None, None, None, *map(found.get, operation.parameters)
+
+
+def _class_dims(operation: Operation, a: Arguments) -> dict[str, int]:
+    """The arguments that are sharded, each with its dimension of classes. The first one leads."""
+    if isinstance(operation, LinearLoss):
+        return {"weight": 0, "bias": 0}
+    dims = reduced_dims(operation.name, a.axis, a.logits.dim())
+    if len(dims) != 1:
+        raise ValueError(f"{operation.name}: exactly one axis is needed, not {a.axis} of shape {tuple(a.logits.shape)}")
+    has_probabilities = isinstance(a.target, Tensor) and a.target.is_floating_point()
+    return dict.fromkeys(("logits", "target")[: 1 + has_probabilities], dims[0])
+
+
+def _run(operation: Operation, a: Arguments, vocabulary: Vocabulary) -> Any:
+    learned = zip(operation.parameters, a, strict=True)
+    needed = [name for name, x in learned if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()]
+    if others := [name for name in needed if name not in ("logits", *OPERANDS)]:
+        raise NotImplementedError(f"{operation.name}: over a sharded vocabulary, {others[0]} cannot have a gradient")
+    return _ShardedLoss.apply(operation, vocabulary, needed, *a)
+
+
+def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh: Any) -> Any:
+    """Keeps the vocabulary sharded along one dimension of the mesh, and replicates everything else."""
+    lead, lead_dim = next((getattr(a, name), dim) for name, dim in dims.items())
+    placements = lead.placements if isinstance(lead, DTensor) else ()
+    along = next((i for i, p in enumerate(placements) if type(p) is Shard and p.dim % lead.dim() == lead_dim), None)
+    replicated = [Replicate()] * mesh.ndim
+
+    def local(name: str, value: Any) -> Any:
+        is_sharded = along is not None and name in dims and value is not None
+        if is_sharded and not isinstance(value, DTensor):
+            value = DTensor.from_local(value, mesh, replicated)
+        if not isinstance(value, DTensor):
+            return value
+        wanted = [Shard(dims[name]) if is_sharded and i == along else Replicate() for i in range(mesh.ndim)]
+        return value.redistribute(mesh, wanted).to_local()
+
+    own = operation.arguments(map(local, operation.parameters, a))
+    if along is None:
+        result = operation(*own)
+    else:
+        size = lead.shape[lead_dim]
+        widest = -(-size // mesh.size(along))  # as torch.chunk cuts
+        vocabulary = Vocabulary(mesh.get_group(along), min(mesh.get_local_rank(along) * widest, size), size, widest)
+        result = _run(operation, own, vocabulary)
+    results: Sequence[Tensor] = [DTensor.from_local(each, mesh, replicated) for each in as_tuple(result)]
+    return results[0] if isinstance(result, Tensor) else tuple(results)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run(name: str, group: Any, arguments: tuple[Any, ...]) -> Any:
+    if not isinstance(arguments[0], Tensor):
+        raise TypeError(f"{name}: group needs PyTorch tensors, not a {type(arguments[0]).__name__}")
+    operation = OPERATIONS[name]
+    a = operation.arguments(operation.prepare(arguments)[0])
+    dims = _class_dims(operation, a)
+    if distributed := [value for value in a if isinstance(value, DTensor)]:
+        if group is not None:
+            raise ValueError(f"{name}: a DTensor brings its own group, so group must be None")
+        return _run_on_mesh(operation, a, dims, distributed[0].device_mesh)
+    lead, dim = next((getattr(a, name), dim) for name, dim in dims.items())
+    rows = math.prod(size for d, size in enumerate(a.target.shape) if d != dims.get("target"))
+    return _run(operation, a, _ask_ranks(name, group, lead.shape[dim], rows, lead.device))

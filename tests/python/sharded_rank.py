@@ -1,0 +1,147 @@
+"""One rank of test_sharded.py, run with DEVICE RANK RANKS STORE. It compares with the unsharded float64 result."""
+
+import datetime
+import itertools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import sumexp as sx
+
+DEVICE, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+CLASSES = 203
+CUTS = {
+    1: [(0, CLASSES)],
+    2: [(0, 130, CLASSES), (0, 0, CLASSES)],
+    3: [(0, 7, 150, CLASSES), (0, 90, CLASSES, CLASSES)],
+}
+LOSSES = [
+    ("cross_entropy", {}),
+    ("cross_entropy", {"reduction": "none", "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 6.0}),
+    ("cross_entropy", {"normalizer": 5, "temperature": 0.7}),
+    ("token_logprobs", {}),
+    ("token_logprobs", {"return_entropy": True, "temperature": 1.3}),
+]
+
+
+def leaf(tensor):
+    return tensor.detach().clone().requires_grad_()
+
+
+def make_head():
+    hidden, weight, bias = (leaf(torch.randn(shape).double()) for shape in ((3, 20, 8), (CLASSES, 8), (CLASSES,)))
+    return hidden, weight, bias, torch.randint(CLASSES, (3, 20)).masked_fill(torch.rand(3, 20) < 0.2, -100)
+
+
+def values_and_gradients(result, inputs):
+    results = result if isinstance(result, tuple) else (result,)
+    return results, torch.autograd.grad(sum(each.sin().sum() for each in results), inputs)
+
+
+def check_group(own, name, options):
+    hidden, weight, bias, target = make_head()
+    logits = F.linear(hidden, weight, bias)
+    values, gradients = values_and_gradients(
+        getattr(sx, name)(logits, target, **options), (logits, hidden, weight, bias)
+    )
+
+    mine = leaf(logits[..., own])
+    found = values_and_gradients(getattr(sx, name)(mine, target, group=dist.group.WORLD, **options), mine)
+    torch.testing.assert_close(found, (values, (gradients[0][..., own],)))
+
+    for workspace in (10**9, 20_000):
+        mine = hidden, leaf(weight[own]), leaf(bias[own])
+        result = getattr(sx, f"linear_{name}")(
+            *mine[:2], target, bias=mine[2], group=dist.group.WORLD, workspace_bytes=workspace, **options
+        )
+        expected = values, (gradients[1], gradients[2][own], gradients[3][own])
+        torch.testing.assert_close(values_and_gradients(result, mine), expected)
+
+
+def check_against_pytorch(own):
+    logits, weights = torch.randn(4, CLASSES, 5).double(), torch.rand(CLASSES).double()
+    indices, probabilities = torch.randint(CLASSES, (4, 5)), torch.randn_like(logits).softmax(1)
+    for target, mine in ((indices, indices), (probabilities, probabilities[:, own])):
+        found = sx.cross_entropy(logits[:, own], mine, 1, class_weight=weights, group=dist.group.WORLD)
+        torch.testing.assert_close(found, F.cross_entropy(logits, target, weights))
+
+
+def check_two_passes_in_bfloat16(own):
+    hidden, weight = (leaf(torch.randn(shape).bfloat16()) for shape in ((600, 16), (CLASSES, 16)))
+    target, wide = torch.randint(CLASSES, (600,)), (leaf(hidden.double()), leaf(weight.double()))
+    exact = torch.autograd.grad(F.cross_entropy(F.linear(*wide), target), wide)
+    mine = hidden, leaf(weight[own])
+    loss = sx.linear_cross_entropy(*mine, target, group=dist.group.WORLD, workspace_bytes=10_000)
+    for got, want, whole in zip(torch.autograd.grad(loss, mine), (exact[0], exact[1][own]), exact, strict=True):
+        assert (got - want).norm() < 0.02 * whole.norm()
+
+
+def check_bad_input(own):
+    hidden, weight, _, target = make_head()
+    target[-1, -1] = CLASSES
+    shared = {"group": dist.group.WORLD, "reduction": "none"}
+    for call in (
+        lambda: sx.cross_entropy(F.linear(hidden, weight[own]), target, **shared),
+        lambda: sx.linear_cross_entropy(hidden, weight[own], target, workspace_bytes=20_000, **shared),
+    ):
+        if DEVICE == "cuda":
+            assert call().isnan().nonzero().tolist() == [[2, 19]]
+            continue
+        with pytest.raises(IndexError, match=f"target {CLASSES}"):
+            call()
+    if RANKS > 1:
+        with pytest.raises(ValueError, match="must have the same rows"):
+            sx.cross_entropy(torch.zeros(RANK + 1, 4), torch.zeros(RANK + 1, dtype=torch.long), **shared)
+
+
+def check_dtensor(mesh, name, options):
+    hidden, weight, bias, target = make_head()
+    logits = F.linear(hidden, weight, bias)
+    values, gradients = values_and_gradients(
+        getattr(sx, name)(logits, target, **options), (logits, hidden, weight, bias)
+    )
+
+    def spread(tensor, placement):
+        return distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+
+    def whole(found):
+        assert all(isinstance(each, DTensor) for each in found[0])
+        return tuple(tuple(x.full_tensor() if isinstance(x, DTensor) else x for x in part) for part in found)
+
+    for placement in (Shard(2), Shard(0)):
+        mine = spread(logits, placement)
+        found = values_and_gradients(getattr(sx, name)(mine, target, **options), mine)
+        torch.testing.assert_close(whole(found), (values, gradients[:1]))
+    for shared in (hidden, spread(hidden, Replicate())):
+        mine = shared, spread(weight, Shard(0)), spread(bias, Shard(0))
+        result = getattr(sx, f"linear_{name}")(*mine[:2], target, bias=mine[2], **options)
+        torch.testing.assert_close(whole(values_and_gradients(result, mine)), (values, gradients[1:]))
+
+
+def main():
+    backend, patience = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(seconds=120)
+    dist.init_process_group(backend, f"file://{sys.argv[4]}", patience, world_size=RANKS, rank=RANK)
+    torch.set_default_device(DEVICE)
+    torch.manual_seed(0)
+    for cuts in CUTS[RANKS]:
+        own = slice(*list(itertools.pairwise(cuts))[RANK])
+        check_bad_input(own)
+        for loss in LOSSES:
+            check_group(own, *loss)
+        check_against_pytorch(own)
+        check_two_passes_in_bfloat16(own)
+    torch.set_default_device("cpu")
+    mesh = init_device_mesh(DEVICE, (RANKS,))
+    torch.set_default_device(DEVICE)
+    for loss in LOSSES[::2]:
+        check_dtensor(mesh, *loss)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("cpu", 2), ("cpu", 3), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+def test_ranks_match_the_unsharded_result(kind, ranks, tmp_path):
+    """Real processes, on Gloo over loopback or on NCCL."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("sharded_rank.py"), kind]
+    processes = [
+        subprocess.Popen([*command, str(rank), str(ranks), tmp_path / "store"], env=environment)
+        for rank in range(ranks)
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
