@@ -9,3 +9,9 @@ include(cpu/sources.cmake)
 if(SUMEXP_CUDA)
   include(cuda/sources.cmake)
 endif()
+
+# A small call spends much of its time copying views and layouts. By default GCC does that with x86's string
+# instructions, which take longer to start than memcpy takes in all.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(sumexp PUBLIC $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>)
+endif()

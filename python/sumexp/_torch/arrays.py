@@ -111,7 +111,7 @@ class Binary(Operation):
         self.slopes = {"a": in_a, "b": in_b}
 
     def empty(self, a: Arguments) -> Any:
-        shape = _broadcast(self.name, *(x.shape if isinstance(x, Tensor) else () for x in a))
+        shape = _broadcast(self.name, getattr(a.a, "shape", ()), getattr(a.b, "shape", ()))
         tensors = [x for x in a if isinstance(x, Tensor)]
         spread = [[0 if n == 1 else s for n, s in zip(shape, x.expand(shape).stride(), strict=True)] for x in tensors]
         like = max(spread, key=lambda strides: sum(bool(stride != 0) for stride in strides))
