@@ -54,11 +54,13 @@ Access vector_access(const KernelOperand& operand, int width) {
 }
 
 void plan_vectors(const MapProblem& problem, const PlanHints& hints, MapPlan& plan) {
-  int widest = arithmetic_bytes(problem.arithmetic) > 4 ? 8 : 2;
-  for (int i = 0; i < problem.operand_count(); ++i) widest = std::max(widest, size_of(problem.operands[i].dtype));
-  plan.width = kVectorBytes / widest;
+  plan.width = kVectorBytes / plan.element_bytes;
   plan.threads = threads_from(hints, 128, 256);
   plan.blocks = ceil_div<unsigned>(plan.arguments.count, plan.threads * plan.width * kVectorsPerThread);
+  if (problem.skips_unit_factor) {
+    plan.strategy = MapStrategy::vectors_unless_unit;
+    plan.blocks = std::min(plan.blocks, 8192U);
+  }
 
   // A result that cannot be written in vectors is written by neighbouring threads, so that the writes still coalesce.
   bool in_vectors = true;
@@ -75,7 +77,7 @@ void plan_vectors(const MapProblem& problem, const PlanHints& hints, MapPlan& pl
 }
 
 bool fits_squares(const MapProblem& problem, int width) {
-  if (!problem.copies_bits() || width == kVectorBytes) return false;
+  if (!problem.copies_bits()) return false;
   for (int i = 0; i < 2; ++i) {  // the result is dense along the first dimension, and the input along the second
     const MapOperand& operand = problem.operands[i];
     if (problem.shape[i] % width != 0 || problem.shape[i] < 2 * width || !is_aligned(operand, width)) return false;
@@ -112,6 +114,7 @@ void cut_into_tiles(const MapProblem& problem, int bits, int x_bits, MapPlan& pl
 
 void plan_squares(const MapProblem& problem, const PlanHints& hints, MapPlan& plan) {
   plan.strategy = MapStrategy::squares;
+  plan.element_bytes = size_of(problem.operands[0].dtype);
   cut_into_tiles(problem, bits_to_cover(threads_from(hints, 256, 256)),
                  hints.lanes > 0 ? bits_to_cover(hints.lanes) : 4, plan);
 }
@@ -120,10 +123,12 @@ void plan_tiles(const MapProblem& problem, const PlanHints& hints, MapPlan& plan
   plan.strategy = MapStrategy::tiles;
   plan.width = 1;
   const int bytes = arithmetic_bytes(problem.arithmetic);
-  const int threads = threads_from(hints, std::min(256, 2048 / bytes), 2048 / bytes);
-  cut_into_tiles(problem, bits_to_cover(std::int64_t{threads} * kTileElementsPerThread),
-                 hints.lanes > 0 ? bits_to_cover(hints.lanes) : 6, plan);
-  plan.threads /= kTileElementsPerThread;
+  const int threads = threads_from(hints, bytes > 8 || plan.element_bytes == 2 || problem.shape[1] <= 8 ? 128 : 256,
+                                   bytes > 8 ? 128 : 256);
+  const int each = tile_elements_per_thread(plan.element_bytes);
+  cut_into_tiles(problem, bits_to_cover(std::int64_t{threads} * each), hints.lanes > 0 ? bits_to_cover(hints.lanes) : 6,
+                 plan);
+  plan.threads /= each;
   const Point bits = plan.arguments.tile_bits;
   plan.shared_bytes = ((1 << bits.x) + 1) * (1 << bits.y) * bytes;
 }
@@ -160,7 +165,10 @@ void for_each_part(const MapProblem& problem, const std::function<void(const Map
 MapPlan plan_map(const MapProblem& problem, const PlanHints& hints) {
   MapPlan plan{};
   plan.arguments.is_binary = problem.op.has_value();
-  plan.arguments.skips_unit_factor = problem.skips_unit_factor;
+  plan.element_bytes = arithmetic_bytes(problem.arithmetic) > 4 ? 8 : 2;
+  for (int i = 0; i < problem.operand_count(); ++i) {
+    plan.element_bytes = std::max(plan.element_bytes, size_of(problem.operands[i].dtype));
+  }
   plan.arguments.op = problem.op.value_or(BinaryOp::add);
   plan.arguments.count = static_cast<std::uint32_t>(problem.shape.product());
 
@@ -170,7 +178,7 @@ MapPlan plan_map(const MapProblem& problem, const PlanHints& hints) {
   MapProblem crossed = problem;
   if (bring_crossing_second(crossed) && crossed.shape[0] > kFewStreams &&
       crossed.shape[0] * crossed.shape[1] >= kSmallestTile) {
-    plan.width = kVectorBytes / size_of(crossed.operands[0].dtype);
+    plan.width = square_side(size_of(crossed.operands[0].dtype));
     (fits_squares(crossed, plan.width) ? plan_squares : plan_tiles)(crossed, hints, plan);
   } else {
     plan_vectors(problem, hints, plan);
@@ -180,7 +188,7 @@ MapPlan plan_map(const MapProblem& problem, const PlanHints& hints) {
 
 std::ostream& operator<<(std::ostream& stream, const MapPlan& plan) {
   const Point bits = plan.arguments.tile_bits;
-  if (plan.strategy == MapStrategy::vectors) {
+  if (plan.strategy < MapStrategy::tiles) {
     stream << "vectors of " << plan.width;
   } else {
     stream << "tiles of " << (plan.width << bits.x) << " x " << (plan.width << bits.y)

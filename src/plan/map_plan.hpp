@@ -10,9 +10,10 @@
 namespace sumexp::plan {
 
 enum class MapStrategy : std::uint8_t {
-  vectors,  // a thread takes a few vectors of consecutive elements
-  tiles,    // inputs pass through shared memory, each read along its own closest dimension
-  squares,  // an aligned transposing copy: a thread turns a square of vectors in its registers
+  vectors,              // a thread takes a few vectors of consecutive elements
+  vectors_unless_unit,  // the same, for MapProblem::skips_unit_factor
+  tiles,                // inputs pass through shared memory, each read along its own closest dimension
+  squares,              // an aligned transposing copy: a thread turns a square of vectors in its registers
 };
 
 enum class Access : std::uint8_t {
@@ -24,7 +25,8 @@ enum class Access : std::uint8_t {
 };
 
 inline constexpr int kVectorsPerThread = 2;
-inline constexpr int kTileElementsPerThread = 8;
+constexpr int square_side(int element_bytes) { return element_bytes == 1 ? 8 : 16 / element_bytes; }
+constexpr int tile_elements_per_thread(int element_bytes) { return element_bytes <= 2 ? 16 : 8; }
 
 struct KernelOperand {
   Buffer buffer;
@@ -43,7 +45,6 @@ struct Point {
 // A kernel's argument.
 struct MapArguments {
   bool is_binary;
-  bool skips_unit_factor;
   BinaryOp op;
   std::uint32_t count;
   // Vectors: the distance between neighbouring threads' elements, and between a vector's.
@@ -74,9 +75,9 @@ struct MapArguments {
     return {index & ((1U << tile_bits.x) - 1), index >> tile_bits.x};
   }
 
-  // A thread's square. A warp takes 8 x 4 of them, so that it both reads and writes whole sectors.
+  // A thread's square. A warp takes 4 x 8 of them, so that it reads whole cache lines and writes whole sectors.
   [[nodiscard]] SUMEXP_INLINE Point square_of(std::uint32_t thread) const {
-    const std::uint32_t low_bits = tile_bits.x < 3 ? tile_bits.x : 3;
+    const std::uint32_t low_bits = tile_bits.x < 2 ? tile_bits.x : 2;
     const Point rest = in_tile(thread >> low_bits, true);
     return {(rest.x << low_bits) + (thread & ((1U << low_bits) - 1)), rest.y};
   }
@@ -84,7 +85,8 @@ struct MapArguments {
 
 struct MapPlan {
   MapStrategy strategy;
-  int width;  // of a vector, in elements
+  int element_bytes;  // of the widest operand, and at least 2 but for squares
+  int width;          // of a vector, in elements
   unsigned blocks;
   int threads;
   int shared_bytes;

@@ -115,12 +115,19 @@ MatmulStrategy fastest(const MatmulProblem& problem) {
   const auto k = static_cast<double>(problem.k);
   const bool is_too_deep = k > 4096 && k > results;  // the library splits such sums over blocks
   if (is_too_deep) return MatmulStrategy::library;
-  if (fits_rows(problem) && problem.n >= 32 && k >= 8) return MatmulStrategy::rows;
+  // With tensor cores, the library streams skinny halves as fast as memory allows. It is slow on many small matrices.
+  const bool is_half = size_of(problem.a.dtype) == 2;
+  const bool has_many = problem.batch.product() >= 512;
+  const bool has_small_b = has_many && k * static_cast<double>(problem.n) <= 2048;
+  if (fits_rows(problem) && problem.n >= 32 && k >= 8 && (!is_half || has_small_b)) return MatmulStrategy::rows;
+
+  const bool is_skinny = problem.m <= kMostSkinnyRows;
   const bool reads_along = dots_width(problem) > 1;
-  const bool is_small = results * k <= (reads_along ? 8e6 : 2e6) && (reads_along || k <= 512);
-  const bool has_tiny_matrices = problem.n <= 8 || (problem.m <= kMostSkinnyRows && k <= 8);
-  return is_small || has_tiny_matrices || (reads_along && problem.m == 1) ? MatmulStrategy::dots
-                                                                          : MatmulStrategy::library;
+  const double most_work = (reads_along ? (is_skinny ? 8e6 : 2e6) : k <= 512 ? 4e5 : 0) / (is_half ? 2 : 1);
+  const bool is_tiny =
+      problem.n <= 8 || (is_skinny && k <= 8) || (has_many && static_cast<double>(problem.m * problem.n) * k <= 2048);
+  const bool streams_b = reads_along && (is_half ? has_small_b && is_skinny : problem.m <= 4);
+  return results * k <= most_work || is_tiny || streams_b ? MatmulStrategy::dots : MatmulStrategy::library;
 }
 
 }  // namespace

@@ -1,3 +1,6 @@
+#include <array>
+#include <bit>
+
 #include "core/explain.hpp"
 #include "cuda/map.hpp"
 #include "cuda/memory.hpp"
@@ -9,18 +12,25 @@ namespace {
 
 using MapKernel = void (*)(plan::MapArguments);
 
+template <class C, int kBytes>
+MapKernel kernel_of(const plan::MapPlan& plan) {
+  return plan.strategy == plan::MapStrategy::tiles ? map_tiles<C, kBytes> : map_vectors<C, kPacketBytes / kBytes>;
+}
+
 MapKernel kernel_for(const plan::MapPlan& plan, Arithmetic arithmetic) {
   if (plan.strategy == plan::MapStrategy::squares) {
-    return plan.width == 8   ? copy_squares<std::uint16_t>
-           : plan.width == 4 ? copy_squares<std::uint32_t>
-                             : copy_squares<std::uint64_t>;
+    constexpr std::array kBySize{copy_squares<std::uint8_t>, copy_squares<std::uint16_t>, copy_squares<std::uint32_t>,
+                                 copy_squares<std::uint64_t>};
+    return kBySize.at(std::countr_zero<unsigned>(plan.element_bytes));
   }
-  return visit_arithmetic(arithmetic, [&]<class C>(C) -> MapKernel {
-    if (plan.strategy == plan::MapStrategy::tiles) return map_tiles<C>;
+  if (plan.strategy == plan::MapStrategy::vectors_unless_unit) {
+    return arithmetic == Arithmetic::float64 ? map_unless_unit<double> : map_unless_unit<float>;
+  }
+  return visit_arithmetic(arithmetic, [&]<class C>(C) {
     if constexpr (sizeof(C) == 4) {
-      return plan.width == 8 ? map_vectors<C, 8> : map_vectors<C, 4>;
+      return plan.element_bytes == 2 ? kernel_of<C, 2>(plan) : kernel_of<C, 4>(plan);
     } else {
-      return map_vectors<C, 2>;
+      return kernel_of<C, 8>(plan);
     }
   });
 }

@@ -54,14 +54,14 @@ __device__ __forceinline__ void compute(const plan::MapArguments& arguments, C (
 }
 
 template <class C, int kWidth>
-__global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ plan::MapArguments arguments) {
+__device__ __forceinline__ void map_block(const plan::MapArguments& arguments, std::uint32_t block) {
   using plan::Access;
   constexpr int kVectors = plan::kVectorsPerThread;
   constexpr int kCount = kVectors * kWidth;
   constexpr int kBytes = kPacketBytes / kWidth;
   std::uint32_t firsts[kVectors];
-  for (int v = 0; v < kVectors; ++v) firsts[v] = arguments.position(blockIdx.x, threadIdx.x, blockDim.x, v, kWidth);
-  const bool is_whole = (blockIdx.x + 1) * blockDim.x * kCount <= arguments.count;
+  for (int v = 0; v < kVectors; ++v) firsts[v] = arguments.position(block, threadIdx.x, blockDim.x, v, kWidth);
+  const bool is_whole = (block + 1) * blockDim.x * kCount <= arguments.count;
 
   // Positions past the end read the last element. Returns a bit for each of the others.
   const auto locate_elements = [&](const plan::KernelOperand& operand, std::int32_t (&offsets)[kCount]) {
@@ -76,8 +76,6 @@ __global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ pl
     return inside;
   };
 
-  await_previous_kernel();
-  if (arguments.skips_unit_factor && *static_cast<const C*>(arguments.operands[2].buffer.data) == 1) return;
   C results[kCount];
   compute(arguments, results, [&](const plan::KernelOperand& operand, C(&values)[kCount]) {
     if (operand.access == Access::number) return load_number(operand, values);
@@ -118,24 +116,51 @@ __global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ pl
   });
 }
 
+template <class C, int kWidth>
+__global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ plan::MapArguments arguments) {
+  await_previous_kernel();
+  map_block<C, kWidth>(arguments, blockIdx.x);
+}
+
+// Runs on few blocks, since starting one costs as much as its work would.
 template <class C>
-__global__ void __launch_bounds__(2048 / sizeof(C)) map_tiles(const __grid_constant__ plan::MapArguments arguments) {
-  constexpr int kCount = plan::kTileElementsPerThread;
-  C* const tile = shared_at<C>(0);
+__global__ void __launch_bounds__(256) map_unless_unit(const __grid_constant__ plan::MapArguments arguments) {
+  constexpr int kWidth = kPacketBytes / sizeof(C);
+  await_previous_kernel();
+  if (*static_cast<const C*>(arguments.operands[2].buffer.data) == 1) return;
+  for (std::uint32_t block = blockIdx.x; arguments.position(block, 0, blockDim.x, 0, kWidth) < arguments.count;
+       block += gridDim.x) {
+    map_block<C, kWidth>(arguments, block);
+  }
+}
+
+// No operand is wider than kBytes.
+template <class C, int kBytes>
+__global__ void __launch_bounds__(256) map_tiles(const __grid_constant__ plan::MapArguments arguments) {
+  constexpr int kCount = plan::tile_elements_per_thread(kBytes);
   std::uint32_t outer = blockIdx.x;
   const plan::Point corner = arguments.corner(outer);
-  const plan::Point last = {arguments.extent.x - 1 - corner.x, arguments.extent.y - 1 - corner.y};
+  const plan::Point room = {arguments.extent.x - corner.x, arguments.extent.y - corner.y};
+  const bool is_whole = room.x >> arguments.tile_bits.x != 0 && room.y >> arguments.tile_bits.y != 0;
 
-  const auto place = [&](int i, bool across) { return arguments.in_tile(i * blockDim.x + threadIdx.x, across); };
-  const auto slot = [&](plan::Point at) -> C& { return tile[(at.y << arguments.tile_bits.x) + at.y + at.x]; };
-  // Places outside the array read its edge. Returns a bit for each of the others.
+  // Sizes are powers of two, so a thread's ith place is its first plus a step that all threads share.
+  const auto step = [&](int i, bool across) { return arguments.in_tile(i * blockDim.x, across); };
+  const auto slot = [&](int i, bool across) -> C& {
+    const auto index = [&](plan::Point at) { return (at.y << arguments.tile_bits.x) + at.y + at.x; };
+    return shared_at<C>(0)[index(arguments.in_tile(threadIdx.x, across)) + index(step(i, across))];
+  };
+  // Places outside the array read its first element. Returns a bit for each of the others.
   const auto locate = [&](const plan::KernelOperand& operand, bool across, std::int32_t (&offsets)[kCount]) {
-    const std::uint32_t base = operand.indexer(outer) + corner.x * operand.x_stride + corner.y * operand.y_stride;
+    const auto offset = [&](plan::Point at) { return at.x * operand.x_stride + at.y * operand.y_stride; };
+    const plan::Point first = arguments.in_tile(threadIdx.x, across);
+    const std::uint32_t base = operand.indexer(outer) + offset(corner) + offset(first);
+    for (int i = 0; i < kCount; ++i) offsets[i] = base + offset(step(i, across));
+    if (is_whole) return ~0U;
     unsigned inside = 0;
     for (int i = 0; i < kCount; ++i) {
-      const plan::Point at = place(i, across);
-      inside |= (at.x <= last.x && at.y <= last.y ? 1U : 0U) << i;
-      offsets[i] = base + min(at.x, last.x) * operand.x_stride + min(at.y, last.y) * operand.y_stride;
+      const bool is_inside = first.x + step(i, across).x < room.x && first.y + step(i, across).y < room.y;
+      inside |= (is_inside ? 1U : 0U) << i;
+      if (!is_inside) offsets[i] = 0;
     }
     return inside;
   };
@@ -147,22 +172,22 @@ __global__ void __launch_bounds__(2048 / sizeof(C)) map_tiles(const __grid_const
     if (operand.access == plan::Access::number) return load_number(operand, values);
     if (operand.access != plan::Access::across) {
       locate(operand, false, offsets);
-      return load_elements<sizeof(C)>(operand.buffer, offsets, values);
+      return load_elements<kBytes>(operand.buffer, offsets, values);
     }
     locate(operand, true, offsets);
-    load_elements<sizeof(C)>(operand.buffer, offsets, values);
+    load_elements<kBytes>(operand.buffer, offsets, values);
     if (&operand == &arguments.operands[2]) __syncthreads();  // the first input may have used the tile
-    for (int i = 0; i < kCount; ++i) slot(place(i, true)) = values[i];
+    for (int i = 0; i < kCount; ++i) slot(i, true) = values[i];
     __syncthreads();
-    for (int i = 0; i < kCount; ++i) values[i] = slot(place(i, false));
+    for (int i = 0; i < kCount; ++i) values[i] = slot(i, false);
   });
   const unsigned inside = locate(arguments.operands[0], false, offsets);
-  store_elements<sizeof(C)>(arguments.operands[0].buffer, offsets, inside, results);
+  store_elements<kBytes>(arguments.operands[0].buffer, offsets, inside, results);
 }
 
 template <class T>
 __global__ void __launch_bounds__(256) copy_squares(const __grid_constant__ plan::MapArguments arguments) {
-  constexpr int kWidth = kPacketBytes / sizeof(T);
+  constexpr int kWidth = plan::square_side(sizeof(T));
   using Vector = Packet<T, kWidth>;
   std::uint32_t outer = blockIdx.x;
   const plan::Point corner = arguments.corner(outer);

@@ -17,6 +17,14 @@ __device__ __forceinline__ T* matrix_at(const plan::KernelMatrix& matrix, std::u
   return static_cast<T*>(matrix.data) + matrix.batch(batch);
 }
 
+__device__ const uint4 kZeros = {};
+
+// Or else zeros. A branch would make each of a thread's loads wait for the one before.
+template <int kWidth, class T>
+__device__ __forceinline__ Packet<T, kWidth> load_if(bool condition, const T* from) {
+  return Packet<T, kWidth>::load(condition ? from : reinterpret_cast<const T*>(&kZeros));
+}
+
 // The sum over each aligned group of 2^bits lanes.
 template <class Sum>
 __device__ __forceinline__ Sum sum_over_lanes(Sum value, std::uint32_t bits) {
@@ -33,7 +41,7 @@ __device__ __forceinline__ void find_rows(const plan::MatmulArguments& arguments
 }
 
 template <class T, int kRows, int kWidth>
-__global__ void __launch_bounds__(128) multiply_by_dots(const __grid_constant__ plan::MatmulArguments arguments) {
+__global__ void __launch_bounds__(128, 4) multiply_by_dots(const __grid_constant__ plan::MatmulArguments arguments) {
   using Sum = ProductSum<T>;
   const int lanes = 1 << arguments.lane_bits;
   const int lane = threadIdx.x & (lanes - 1);
@@ -51,13 +59,12 @@ __global__ void __launch_bounds__(128) multiply_by_dots(const __grid_constant__ 
   await_previous_kernel();
   Sum sums[kRows] = {};
   for (int first = lane * kWidth; first < arguments.k; first += plan::kRowsInFlight * lanes * kWidth) {
-    Packet<T, kWidth> right[plan::kRowsInFlight] = {};
-    Packet<T, kWidth> left[plan::kRowsInFlight][kRows] = {};
+    Packet<T, kWidth> right[plan::kRowsInFlight];
+    Packet<T, kWidth> left[plan::kRowsInFlight][kRows];
     for (int u = 0; u < plan::kRowsInFlight; ++u) {
       const int k = first + u * lanes * kWidth;
-      if (k >= arguments.k) continue;
-      right[u] = Packet<T, kWidth>::load(b + k * b_step);
-      for (int r = 0; r < kRows; ++r) left[u][r] = Packet<T, kWidth>::load(rows[r] + k * a_step);
+      right[u] = load_if<kWidth>(k < arguments.k, b + k * b_step);
+      for (int r = 0; r < kRows; ++r) left[u][r] = load_if<kWidth>(k < arguments.k, rows[r] + k * a_step);
     }
 #pragma unroll
     for (int i = 0; i < plan::kRowsInFlight * kWidth; ++i) {
@@ -75,7 +82,7 @@ __global__ void __launch_bounds__(128) multiply_by_dots(const __grid_constant__ 
 }
 
 template <class T, int kRows>
-__global__ void __launch_bounds__(512) multiply_by_rows(const __grid_constant__ plan::MatmulArguments arguments) {
+__global__ void __launch_bounds__(512, 1) multiply_by_rows(const __grid_constant__ plan::MatmulArguments arguments) {
   using Sum = ProductSum<T>;
   constexpr int kWidth = plan::rows_width(kRows, sizeof(T));
   const int lane = threadIdx.x & ((1 << arguments.lane_bits) - 1);
@@ -92,13 +99,14 @@ __global__ void __launch_bounds__(512) multiply_by_rows(const __grid_constant__ 
   await_previous_kernel();
   Sum sums[kRows][kWidth] = {};
   for (int first = slice; first < arguments.k; first += plan::kRowsInFlight * slices) {
-    Packet<T, kWidth> right[plan::kRowsInFlight] = {};
-    T left[plan::kRowsInFlight][kRows] = {};
+    Packet<T, kWidth> right[plan::kRowsInFlight];
+    T left[plan::kRowsInFlight][kRows];
     for (int u = 0; u < plan::kRowsInFlight; ++u) {
       const int k = first + u * slices;
-      if (k >= arguments.k) continue;
-      right[u] = Packet<T, kWidth>::load(b + k * arguments.b.row_stride);
-      for (int r = 0; r < kRows; ++r) left[u][r] = rows[r][k * arguments.a.column_stride];
+      right[u] = load_if<kWidth>(k < arguments.k, b + k * arguments.b.row_stride);
+      for (int r = 0; r < kRows; ++r) {
+        left[u][r] = load_if<1>(k < arguments.k, rows[r] + k * arguments.a.column_stride).values[0];
+      }
     }
 #pragma unroll
     for (int i = 0; i < plan::kRowsInFlight * kRows; ++i) {
