@@ -27,6 +27,7 @@ PEERS = (*LIVE_PEERS, "xla", "liger")  # the last two come only from --recorded
 RELATIVE_ERROR = {torch.float64: 1e-12, torch.float32: 3e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 NO_CANCELLATION = ("softmax", "log_softmax", "topk_softmax", "contiguous")
 LOSSES = ("cross_entropy", "token_logprobs", "kl_divergence")
+TAKE_OUT = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
 Row = dict[str, Any]
 
 
@@ -88,7 +89,13 @@ def check(call: Callable[..., Any], case: Case, work: Workload) -> None:
             raise AssertionError(f"{int(wrong.sum())} wrong, first {got[wrong][0]:.8g} for {want[wrong][0]:.8g}")
 
 
-def measure(case: Case, names: list[str], device: str) -> Row:
+def time_into_existing(call: Callable[..., Any], sets: list[Tensors], device: str) -> float:
+    """With `out=`, and like the floor with a result of its own for each set of inputs."""
+    with_results = [(call(*inputs), *inputs) for inputs in sets]
+    return timing.TIMERS[device](lambda out, *inputs: call(*inputs, out=out), with_results)
+
+
+def measure(case: Case, names: list[str], device: str, into_existing: bool = False) -> Row:
     work = workloads.build(case, device)
     first = work.inputs()
     moved = work.fewest_bytes(first)
@@ -99,7 +106,8 @@ def measure(case: Case, names: list[str], device: str) -> Row:
             if call := contender(name, case, work, device):
                 if name == "sumexp":
                     check(call, case, work)
-                row[name] = timing.TIMERS[device](call, sets)
+                takes_out = into_existing and name == "sumexp"
+                row[name] = time_into_existing(call, sets, device) if takes_out else timing.TIMERS[device](call, sets)
         except Exception as error:  # one contender's failure must not cost the rest of the table
             print(f"{case.name}: {name} FAILED: {error!r:.200}", file=sys.stderr)
     return row
@@ -135,10 +143,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=timing.TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--cases", type=Path, help="one case a line (default: cases-DEVICE.jsonl beside this file)")
-    parser.add_argument("--only", default="", help="a pattern that a case's family or name must contain")
+    parser.add_argument("--only", default="", help="a pattern that 'FAMILY NAME DTYPE' must contain")
     parser.add_argument("--run", nargs="+", choices=(*LIVE_PEERS, "sumexp"), default=["sumexp"], help="besides eager")
     parser.add_argument("--recorded", type=Path, help="an earlier --out from the same GPU model, for peers not run")
     parser.add_argument("--out", type=Path, help="write the rows here, one a line")
+    parser.add_argument("--into-existing", action="store_true", help="call sumexp with out=, in the cases that take it")
     options = parser.parse_args()
 
     names = list(dict.fromkeys(["eager", *options.run]))
@@ -146,8 +155,9 @@ def main() -> int:
     recorded = {row["name"]: {p: row[p] for p in PEERS if p in row} for row in map(json.loads, lines)}
     rows = []
     for case in workloads.load(options.cases or Path(__file__).with_name(f"cases-{options.device}.jsonl")):
-        if re.search(options.only, f"{case.family} {case.name}"):
-            rows.append(recorded.get(case.name, {}) | measure(case, names, options.device))
+        is_chosen = re.search(options.only, f"{case.family} {case.name} {case.dtype}")
+        if is_chosen and (case.op in TAKE_OUT or not options.into_existing):
+            rows.append(recorded.get(case.name, {}) | measure(case, names, options.device, options.into_existing))
             if options.out:
                 rounded = ({k: round(v, 2) if isinstance(v, float) else v for k, v in r.items()} for r in rows)
                 options.out.write_text("".join(json.dumps(row) + "\n" for row in rounded))

@@ -71,7 +71,7 @@ def build(case: Case, device: str) -> Workload:
             return Workload(
                 lambda: (logits(),),
                 lambda x: getattr(torch, case.op)(x, axis),
-                lambda sx, x: getattr(sx, case.op)(x, axis),
+                lambda sx, x, **out: getattr(sx, case.op)(x, axis, **out),
                 passes(2),
             )
         case "softmax_backward" | "log_softmax_backward":
@@ -80,7 +80,7 @@ def build(case: Case, device: str) -> Workload:
             return Workload(
                 lambda: (logits(), forward(logits(), axis)),
                 lambda grad, y: backward(grad, y, axis, y.dtype),
-                lambda sx, grad, y: getattr(sx, case.op)(grad, y, axis),
+                lambda sx, grad, y, **out: getattr(sx, case.op)(grad, y, axis, **out),
                 passes(3),
             )
         case "logsumexp":
@@ -167,7 +167,7 @@ def _masked(case: Case, logits: Callable[[], torch.Tensor], device: str) -> Work
         return Workload(
             lambda: (logits(), make()),
             peer,
-            lambda sx, x, extra: sx.softmax(x, temperature=TEMPERATURE, **{keyword: extra}),
+            lambda sx, x, extra, **out: sx.softmax(x, temperature=TEMPERATURE, **{keyword: extra}, **out),
             lambda t: (1 + read) * t[0].nbytes + t[1].nbytes,
         )
 
@@ -189,7 +189,7 @@ def _masked(case: Case, logits: Callable[[], torch.Tensor], device: str) -> Work
             return Workload(
                 lambda: (logits(),),
                 lambda x: hide(x, below(torch.arange(keys - queries + 1, keys + 1, device=device))),
-                lambda sx, x: sx.softmax(x, temperature=TEMPERATURE, causal=True),
+                lambda sx, x, **out: sx.softmax(x, temperature=TEMPERATURE, causal=True, **out),
                 lambda t: (2 - queries / keys / 2) * t[0].nbytes,
             )
     raise ValueError(f"{case.name}: unknown mask {case.mask!r}")

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "binding/module.hpp"
+#include "binding/torch_storages.hpp"
 #include "sumexp/cpu.hpp"
 #include "sumexp/device.hpp"
 #include "sumexp/gpu.hpp"
@@ -17,8 +18,9 @@ const Definitions kSettings([](nb::module_& module) {
   module.def("cpu_instruction_set", cpu_instruction_set, "The vector instructions of the CPU back end.");
   module.def("get_num_threads", get_num_threads, "The most threads that a CPU call uses.");
   module.def("set_num_threads", set_num_threads, nb::arg("count"), "Sets the most threads that a CPU call uses.");
-  module.def("release_cpu_cache", release_cpu_cache,
-             "Returns the memory of freed CPU results to the system, and says how many bytes it was.");
+  module.def(
+      "release_cpu_cache", [] { return forget_storages() + release_cpu_cache(); },
+      "Returns the memory of freed CPU results to the system, and says how many bytes it was.");
 });
 
 }  // namespace

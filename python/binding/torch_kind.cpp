@@ -1,10 +1,8 @@
 #include "binding/torch_kind.hpp"
 
-#include <sys/mman.h>
-
 #include "binding/dlpack.hpp"
+#include "binding/torch_storages.hpp"
 #include "core/fail.hpp"
-#include "core/layout.hpp"
 
 // Only PyTorch's Python API is used, so the extension is built without it and serves all its versions.
 namespace sumexp::python {
@@ -28,15 +26,6 @@ nb::handle torch_dtype(DType dtype) {
   if (!found.is_valid())
     found = nb::getattr(nb::module_::import_("torch"), std::string(name_of(dtype)).c_str()).release();
   return found;
-}
-
-// Most of the time to write a large fresh result goes to page faults, unless the pages are huge.
-void prefer_huge_pages(const View& view) {
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<std::uintptr_t>(view.data());
-  const std::uintptr_t first = round_up(start, kHugePage);
-  const std::uintptr_t last = (start + view.size() * size_of(view.dtype())) / kHugePage * kHugePage;
-  if (first < last) madvise(static_cast<std::byte*>(view.data()) + (first - start), last - first, MADV_HUGEPAGE);
 }
 
 class TorchKind : public ArrayKind {
@@ -65,8 +54,11 @@ class TorchKind : public ArrayKind {
       return Allocation{view_of(tensor).data(), std::move(tensor)};
     };
     if (!device.is_cuda()) {
+      const std::size_t bytes = shape.product() * size_of(dtype);
+      const nb::object storage = bytes < kLeastReusedBytes ? nb::object() : unused_storage(bytes);
+      if (storage.is_valid()) return empty_with(imported<"sumexp._torch", "empty_on_storage">(), storage);
       Allocation allocation = empty_with(imported<"torch._C._dynamo.guards", "_empty_strided_cpu">());
-      prefer_huge_pages({allocation.data, dtype, shape, strides});
+      if (bytes >= kLeastReusedBytes) remember_storage(allocation.array, bytes);
       return allocation;
     }
     if (nb::cast<int>(imported<"torch._C", "_cuda_getDevice">()()) == device.index) {

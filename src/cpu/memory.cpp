@@ -18,8 +18,6 @@ namespace {
 
 constexpr std::size_t kHugePage = 2 << 20;
 constexpr std::size_t kLeastCached = 128 << 10;  // from here malloc maps fresh pages, which fault on first touch
-constexpr std::size_t kMostCachedBytes = 512 << 20;
-constexpr std::size_t kMostCachedBlocks = 32;
 
 struct Block {
   void* data;
@@ -82,19 +80,21 @@ class Cache {
 };
 
 void* allocate_fresh(std::size_t bytes) {
-  const bool is_huge = bytes >= kHugePage;
-  const std::size_t alignment = is_huge ? kHugePage : kCacheLine;
+  const std::size_t alignment = bytes >= kHugePage ? kHugePage : kCacheLine;
   void* data = nullptr;
   while (posix_memalign(&data, alignment, std::max<std::size_t>(bytes, 1)) != 0) {
     if (Cache::instance().release() == 0) fail(ErrorKind::memory, "cannot allocate ", bytes, " bytes on the cpu");
   }
-#ifdef MADV_HUGEPAGE
-  if (is_huge) madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(data, bytes);
   return data;
 }
 
 }  // namespace
+
+void prefer_huge_pages(void* data, std::size_t bytes) {
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr)
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 std::shared_ptr<void> allocate_bytes(std::size_t bytes, Device /*device*/, CUstream_st* /*stream*/) {
   if (bytes < kLeastCached) return {allocate_fresh(bytes), std::free};

@@ -1,0 +1,99 @@
+"""The CPU back end's threads and reuse of memory."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import sumexp
+
+LARGE = (1024, 1024)  # enough for several threads, and for reuse
+
+
+def threads_in_new_process(prelude="", **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    code = f"import os; {prelude}\nimport sumexp; print(sumexp.get_num_threads())"
+    return int(subprocess.check_output([sys.executable, "-c", code], env=inherited | environment))
+
+
+def test_the_default_thread_count_follows_the_environment():
+    assert threads_in_new_process(OMP_NUM_THREADS="1") == 1
+    assert threads_in_new_process("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])") == 1
+    assert 1 <= threads_in_new_process(OMP_NUM_THREADS="10000") <= len(os.sched_getaffinity(0))
+
+
+def test_a_thread_count_must_be_positive():
+    with pytest.raises(ValueError, match="set_num_threads: the count must be positive, not 0"):
+        sumexp.set_num_threads(0)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_several_threads_call_at_once(convert):
+    inputs = [convert(np.random.default_rng(seed).standard_normal(LARGE, np.float32)) for seed in range(4)]
+    expected = [sumexp.softmax(x) for x in inputs]
+
+    def repeats(index):
+        return all(bool((sumexp.softmax(inputs[index]) == expected[index]).all()) for _ in range(20))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(repeats, range(4)))
+
+
+def first_probability():
+    return sumexp.softmax(np.zeros(LARGE, np.float32))[0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_call():
+    expected = first_probability()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(first_probability).get(timeout=60) == expected
+
+
+def test_floating_point_flags_are_left_alone():
+    first_probability()
+    assert np.float32(1e-38) * np.float32(0.01) > 0
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_freed_result_is_reused_until_released(library):
+    x = library.zeros(LARGE, dtype=library.float32)
+    sumexp.release_cpu_cache()
+    for _ in range(3):
+        sumexp.softmax(x)
+    assert sumexp.release_cpu_cache() == x.nbytes
+    assert sumexp.release_cpu_cache() == 0
+
+
+@pytest.mark.parametrize(
+    ("hold", "read"),
+    [
+        (lambda y: y, lambda y: y),
+        (lambda y: y[3].detach(), lambda row: row),
+        (torch.Tensor.numpy, torch.from_numpy),
+        (torch.Tensor.__dlpack__, torch.from_dlpack),
+        (torch.Tensor.untyped_storage, lambda storage: torch.empty(0).set_(storage)),
+        (lambda y: (torch.ones(LARGE, requires_grad=True) * y).grad_fn, lambda node: node._saved_other),
+    ],
+    ids=["tensor", "view", "numpy", "dlpack", "storage", "autograd"],
+)
+def test_a_result_that_is_still_held_is_not_reused(hold, read):
+    held = hold(sumexp.softmax(torch.zeros(LARGE)))
+    sumexp.log_softmax(torch.zeros(LARGE))
+    assert (read(held) == 1 / 1024).all()
+
+
+@pytest.mark.parametrize("change", [id, torch.Tensor.share_memory_, torch.Tensor.numpy, lambda y: y.resize_(1 << 21)])
+def test_a_reused_result_is_an_ordinary_tensor(change):
+    x = torch.zeros(LARGE).T
+    change(sumexp.softmax(x))
+    y = sumexp.softmax(x)
+    assert (y.stride(), y._version, y._base, y.is_shared()) == (x.stride(), 0, None, False)
+    assert y.untyped_storage().nbytes() == x.nbytes
+    assert (y == 1 / 1024).all()
+    y.resize_(1 << 21)
