@@ -50,7 +50,7 @@ std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* role) {
   } catch (const nb::python_error& error) {
     fail(ErrorKind::value, "cannot take ", role, ": ", nb::str(error.value()).c_str());
   } catch (const TensorWithoutMemory& error) {
-    throw TensorWithoutMemory((std::string(name_) + ": cannot take " + role + ": " + error.what()).c_str());
+    throw TensorWithoutMemory(std::string(name_) + ": cannot take " + role + ": " + error.what());
   }
 }
 

@@ -65,6 +65,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
+  const nb::exception<TensorWithoutMemory> registered(module, "TensorWithoutMemory", PyExc_TypeError);
   module.def("run", run);
   module.def("run_kernel", run_kernel);
   for (const auto define : definitions()) define(module);

@@ -33,7 +33,7 @@ class TorchKind : public ArrayKind {
   TorchKind() noexcept : ArrayKind("a PyTorch tensor") {}
 
   std::optional<Tensor> read(nb::handle tensor) override {
-    const View view = view_of(tensor);
+    const View view = from_dlpack(describe(tensor));
     if (is_true(tensor.attr(interned<"is_neg">())())) return {};
     return Tensor(view, nullptr);
   }
@@ -51,7 +51,7 @@ class TorchKind : public ArrayKind {
   Allocation allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override {
     const auto empty_with = [&](nb::handle empty, auto&&... more) {
       nb::object tensor = empty(to_tuple(shape), to_tuple(strides), torch_dtype(dtype), more...);
-      return Allocation{view_of(tensor).data(), std::move(tensor)};
+      return Allocation{describe(tensor).data, std::move(tensor)};
     };
     if (!device.is_cuda()) {
       const std::size_t bytes = shape.product() * size_of(dtype);
@@ -81,12 +81,13 @@ class TorchKind : public ArrayKind {
   bool includes(nb::handle type) override { return derives_from(type, "torch", "Tensor"); }
 
  private:
-  static View view_of(nb::handle tensor) {
+  static DLTensor describe(nb::handle tensor) {
     DLTensor described{};
     if (exchange().dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
-      throw TensorWithoutMemory(nb::str(nb::python_error().value()).c_str());
+      const std::string message = nb::str(nb::python_error().value()).c_str();
+      throw TensorWithoutMemory(message.substr(0, message.find('\n')));  // a C++ stack trace follows
     }
-    return from_dlpack(described);
+    return described;
   }
 };
 
@@ -103,7 +104,7 @@ bool is_transforming() {
 
 TorchLayer torch_layer_for(const nb::tuple& arguments) {
   bool has_tensor = false;
-  nb::handle differentiable;
+  bool requires_grad = false;
   for (const nb::handle argument : arguments) {
     if (ArrayKind::of(argument) != &kind) continue;
     const nb::handle type = argument.type();
@@ -111,11 +112,10 @@ TorchLayer torch_layer_for(const nb::tuple& arguments) {
       return TorchLayer::dispatcher;
     }
     has_tensor = true;
-    if (is_true(argument.attr(interned<"requires_grad">()))) differentiable = argument;
+    requires_grad = requires_grad || is_true(argument.attr(interned<"requires_grad">()));
   }
   if (has_tensor && is_transforming()) return TorchLayer::dispatcher;
-  if (!differentiable.is_valid() || !is_true(imported<"torch", "is_grad_enabled">()())) return TorchLayer::none;
-  return is_true(differentiable.attr(interned<"is_meta">())) ? TorchLayer::dispatcher : TorchLayer::autograd;
+  return requires_grad && is_true(imported<"torch", "is_grad_enabled">()()) ? TorchLayer::autograd : TorchLayer::none;
 }
 
 }  // namespace sumexp::python

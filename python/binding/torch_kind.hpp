@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <stdexcept>
+
 #include "binding/objects.hpp"
 
 namespace sumexp::python {
@@ -13,10 +16,10 @@ enum class TorchLayer : std::uint8_t {
 
 TorchLayer torch_layer_for(const nb::tuple& arguments);
 
-// Thrown for a tensor that is no strided array, such as a meta, sparse or batched one. A TypeError, if nothing takes
-// it.
-struct TensorWithoutMemory : nb::builtin_exception {
-  explicit TensorWithoutMemory(const char* message) : builtin_exception(nb::exception_type::type_error, message) {}
+// Thrown for a tensor that is no strided array, such as a meta, sparse or batched one. PyTorch's dispatcher may still
+// take the call. In Python it is a TypeError.
+struct TensorWithoutMemory : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 }  // namespace sumexp::python

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sumexp
 import sumexp.torch
@@ -127,3 +128,41 @@ def test_a_subclass_stays_a_subclass(device):
     result = sumexp.softmax(x.as_subclass(Logits))
     assert type(result) is Logits
     assert_close(result.as_subclass(torch.Tensor), x.softmax(-1))
+
+
+@every_case
+def test_a_pull_back_used_after_its_transform_has_ended(name, device):
+    case = build(name, device)
+    value, pull_back = torch.func.vjp(case.function, *case.inputs)
+    assert_close((value, pull_back(2 * value)), value_and_gradients(case.function, case.requiring_grad()))
+
+
+@every_case
+def test_backward_under_saved_tensor_hooks(name, device):
+    case = build(name, device)
+    with torch.autograd.graph.save_on_cpu():
+        got = value_and_gradients(case.function, case.requiring_grad())
+    assert_close(got, value_and_gradients(case.function, case.requiring_grad()))
+
+
+def test_transforms_and_accelerate_inside_a_compiled_function(device):
+    def step(x):
+        with sumexp.torch.accelerate():
+            weights = checkpoint(torch.softmax, x, 0, use_reentrant=False)
+        return weights + torch.vmap(torch.func.grad(sumexp.logsumexp))(x)
+
+    x = torch.randn(3, 5, device=device)
+    assert_close(torch.compile(step, fullgraph=True, backend="aot_eager")(x), x.softmax(0) + x.softmax(1))
+
+
+def test_functionalize(device):
+    x = torch.randn(3, 5, device=device)
+    assert_close(torch.func.functionalize(sumexp.softmax)(x), x.softmax(-1))
+
+
+@pytest.mark.gpu
+def test_compiled_cuda_graphs():
+    compiled = torch.compile(lambda x: sumexp.logsumexp(sumexp.log_softmax(x, 0)), mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(3, 200_000, device="cuda")
+        assert_close(compiled(x), x.log_softmax(0).logsumexp(-1))

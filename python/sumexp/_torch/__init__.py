@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from sumexp._core import TensorWithoutMemory
 from sumexp._torch import arrays, autograd, library, linear_head, losses, softmax
 from sumexp._torch.operation import Operation
 
@@ -21,7 +22,10 @@ def record(name: str, arguments: tuple[Any, ...]) -> Any:
     values, out = OPERATIONS[name].prepare(arguments)
     if out is not None:
         raise _out_is_refused(name)
-    return _RECORDED[name](*values)
+    try:
+        return _RECORDED[name](*values)
+    except TensorWithoutMemory:
+        return dispatch(name, arguments)
 
 
 def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
@@ -33,9 +37,10 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
         raise _out_is_refused(name)
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         raise TypeError(f"{name}: sparse and nested tensors are not supported")
+    transform = torch._C._functorch.peek_interpreter_stack()
     if forward_ad._current_level >= 0:
         result = operation.composed(operation.arguments(values))
-    elif torch._C._are_functorch_transforms_active():
+    elif transform is not None and transform.key() != torch._C._functorch.TransformType.Functionalize:
         result = _TRANSFORMED[name](*values)
     else:
         result = _OPERATORS[name](*values)

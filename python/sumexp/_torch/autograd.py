@@ -56,9 +56,24 @@ def composed_gradients(
     def floating_results(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return tuple(r for r in as_tuple(operation.composed(a._replace(**inputs))) if r.is_floating_point())
 
-    results, pull_back, *_ = torch.func.vjp(floating_results, {name: getattr(a, name) for name in names})
-    found: dict[str, Tensor] = pull_back(tuple(g.expand_as(r) for g, r in zip(grads, results, strict=False)))[0]
-    return found
+    def matching(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(grad.expand_as(result) for grad, result in zip(grads, results, strict=False))
+
+    inputs = {name: getattr(a, name) for name in names}
+    if torch._C._are_functorch_transforms_active():
+        results, pull_back, *_ = torch.func.vjp(floating_results, inputs)
+        return dict(pull_back(matching(results))[0])
+    # torch.func refuses to run under saved-tensor hooks.
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = {name: tensor.view_as(tensor).requires_grad_() for name, tensor in inputs.items()}
+        results = floating_results(inputs)
+        if not results[0].requires_grad:  # as for a bias that only hides places
+            return {name: torch.zeros_like(tensor) for name, tensor in inputs.items()}
+        found = torch.autograd.grad(
+            results, list(inputs.values()), matching(results), create_graph=is_recorded, materialize_grads=True
+        )
+    return dict(zip(names, found, strict=True))
 
 
 def _function(operation: Operation, **members: Callable[..., Any]) -> Any:

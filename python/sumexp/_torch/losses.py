@@ -63,7 +63,9 @@ class CrossEntropy(Operation):
 
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
         """Writes the gradient while the logits are on chip, if the upstream gradient can be foreseen."""
-        unit = upstream.foresee(a.logits) if "logits" in needed and a.reduction != "none" else None
+        if "logits" not in needed or a.reduction == "none":
+            return super().forward(ctx, a, needed)
+        ctx.early, unit = (), upstream.foresee(a.logits)
         if unit is None:
             return super().forward(ctx, a, needed)
         grad = None if unit == 1 else a.logits.new_full((), unit, dtype=accumulator(a.logits))
@@ -74,9 +76,9 @@ class CrossEntropy(Operation):
     def backward(
         self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        early, ctx.early = getattr(ctx, "early", ()), ()  # handed over once, since its next owner may change it
-        if "logits" not in needed or a.reduction == "none" or not upstream.is_plain(grads[0]):
+        if not hasattr(ctx, "early") or not upstream.is_plain(grads[0]):
             return self.gradients(a, results, grads, needed)
+        early, ctx.early = ctx.early, ()  # handed over once, since its next owner may change it
         gradient = _core.run_kernel("cross_entropy_backward", (grads[0], *a, *early))
         upstream.observe(a.logits, grads[0])
         return {"logits": gradient}

@@ -46,7 +46,7 @@ def is_plain(grad: Tensor) -> bool:
     """Whether a backward pass runs on real memory: it is not recorded, batched or traced."""
     return (
         type(grad) is Tensor
-        and not (torch.is_grad_enabled() or grad.is_meta)
+        and not torch.is_grad_enabled()
         and torch._C._has_storage(grad)
         and torch._C._len_torch_dispatch_stack() == 0
     )
