@@ -48,9 +48,9 @@ set_up_cuda() {
   export CUDACXX CUDAARCHS=${CUDAARCHS:-$(has_gpu && echo native || echo 90-real)}
 }
 
-# Takes a folder under build/, a target, and CMake options.
+# Takes a name for the build folder, a target, and CMake options.
 build() {
-  step "Building $2 in build/$1"
-  cmake -S "$root" -B "$root/build/$1" --log-level=WARNING -DPython_EXECUTABLE="$venv/bin/python" "${@:3}"
-  cmake --build "$root/build/$1" --target "$2" --parallel "$jobs"
+  step "Building $2 in build-$1"
+  cmake -S "$root" -B "$root/build-$1" --log-level=WARNING -DPython_EXECUTABLE="$venv/bin/python" "${@:3}"
+  cmake --build "$root/build-$1" --target "$2" --parallel "$jobs"
 }

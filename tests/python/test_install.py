@@ -56,7 +56,7 @@ def test_pip_install(source, run, outside, request):
 
 
 def test_cmake_install_and_find_package(run, outside):
-    build, prefix, consumer = ROOT / "build/install", outside / "prefix", outside / "consumer"
+    build, prefix, consumer = ROOT / "build-install", outside / "prefix", outside / "consumer"
     run("cmake", "-S", ROOT, "-B", build)
     run("cmake", "--build", build, CCACHE_BASEDIR=str(ROOT))
     run("cmake", "--install", build, "--prefix", prefix)
