@@ -29,6 +29,7 @@ struct PlanHints {
   int rows = 0;           // a block
   int parts = 0;          // blocks that share a row
   bool portable = false;  // as on chips before sm_90: no bulk copies, clusters or dependent launches
+  bool as_large = false;  // as if the problem filled the GPU
 };
 
 // How a call runs. A cudaStream_t converts to it.

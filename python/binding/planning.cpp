@@ -20,8 +20,8 @@ std::string explain(const nb::callable& function) {
   return text;
 }
 
-void set_hints(int strategy, int threads, int lanes, int rows, int parts, bool portable) {
-  hints = {static_cast<PlanHints::Strategy>(strategy), threads, lanes, rows, parts, portable};
+void set_hints(int strategy, int threads, int lanes, int rows, int parts, bool portable, bool as_large) {
+  hints = {static_cast<PlanHints::Strategy>(strategy), threads, lanes, rows, parts, portable, as_large};
 }
 
 const Definitions kPlanning([](nb::module_& module) {

@@ -1,6 +1,6 @@
 #include "cuda/rows.hpp"
 
-#include "cuda/instances/tile_kernels.hpp"
+#include "cuda/instances/row_kernels.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/tile_arguments.hpp"
 #include "cuda/tiles.hpp"
@@ -10,27 +10,27 @@
 namespace sumexp::gpu {
 namespace {
 
-std::optional<DType> plain_storage(const RowProblem& problem) {
-  const RowSettings& settings = problem.settings;
-  if (problem[kBias] || problem[kMask] || problem[kTemperature] || problem[kLengths] || settings.causal ||
-      settings.softcap != 0 || settings.length < problem.width) {
-    return {};
-  }
-  for (const Slot slot : {kFirst, kSecond, kOut}) {
-    if (problem[slot] && problem[slot].dtype != problem.lead().dtype) return {};
-  }
-  return problem.lead().dtype;
+const void* kernel_for(const RowProblem& problem, const plan::TilePlan& tiles) {
+  const DType accumulator = problem.accumulator;
+  // A launch that only merges reads no places, so their form is no matter.
+  const plan::KernelForm form = tiles.parts != plan::Parts::of_states
+                                    ? plan::form_of(problem)
+                                    : plan::KernelForm{accumulator, accumulator, accumulator, plan::kSpans};
+  return ops::visit(problem.op, [&]<class Op>(Op) {
+    using enum plan::Kernel;
+    return tiles.kernel == lanes    ? row_kernel<Op, lanes>(form)
+           : tiles.kernel == narrow ? row_kernel<Op, narrow>(form)
+                                    : row_kernel<Op, direct>(form);
+  });
 }
 
 }  // namespace
 
 void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const plan::DeviceLimits& limits,
                   CUstream_st* stream) {
-  const void* kernel = ops::visit(
-      problem.op, [&]<class Op>(Op) { return tile_kernel_for<Op>(problem.accumulator, plain_storage(problem)); });
   const auto launch_with = [&]<class T>(T) {
-    const TileArguments<T> arguments{ops::constants_for<T>(problem), problem.settings, tiles};
-    launch(kernel, &arguments, shape_of(tiles), limits, stream);
+    const TileArguments<T> arguments(problem, tiles);
+    launch(kernel_for(problem, tiles), &arguments, shape_of(tiles), limits, stream);
   };
   problem.accumulator == DType::float64 ? launch_with(double{}) : launch_with(float{});
 }

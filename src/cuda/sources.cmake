@@ -4,9 +4,13 @@ target_link_libraries(sumexp PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 
 foreach(op Softmax LogSoftmax SoftmaxBackward LogSoftmaxBackward LogSumExp CrossEntropy SoftCrossEntropy TokenEntropy
            KlDivergence Sum)
-  file(CONFIGURE OUTPUT tile_kernels/${op}.cu CONTENT [[
-#include "cuda/instances/tile_kernels.cuh"
-template const void* sumexp::gpu::tile_kernel_for<sumexp::ops::@op@>(sumexp::DType, std::optional<sumexp::DType>);
+  foreach(kind lanes narrow direct)
+    file(CONFIGURE OUTPUT row_kernels/${op}_${kind}.cu CONTENT [[
+#include "cuda/instances/row_kernels.cuh"
+namespace sumexp {
+template const void* gpu::row_kernel<ops::@op@, plan::Kernel::@kind@>(const plan::KernelForm&);
+}
 ]] @ONLY)
-  target_sources(sumexp PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/tile_kernels/${op}.cu)
+    target_sources(sumexp PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/row_kernels/${op}_${kind}.cu)
+  endforeach()
 endforeach()

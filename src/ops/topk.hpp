@@ -22,6 +22,13 @@ SUMEXP_INLINE Rank<T> rank_of(const Place<T>& place) {
   return (bits & kSign) != 0 ? ~bits : bits | kSign;
 }
 
+// The key of a rank. It is NaN for that of NaN or a hidden place.
+template <class T>
+SUMEXP_INLINE T key_of_rank(Rank<T> rank) {
+  constexpr Rank<T> kSign = Rank<T>{1} << (8 * sizeof(T) - 1);
+  return std::bit_cast<T>((rank & kSign) != 0 ? rank ^ kSign : ~rank);
+}
+
 // The value for a selected place. `state` is the row's, or to renormalize, that of the k selected places.
 template <class T>
 SUMEXP_INLINE T topk_value(Place<T> place, const State<LogSoftmax, T>& state, const RowInputs<T>& inputs,

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <limits>
 
 #include "core/layout.hpp"
 #include "ops/row_ops.hpp"
+#include "plan/kernel_form.hpp"
 #include "plan/knob.hpp"
 
 namespace sumexp::plan {
@@ -15,7 +17,8 @@ using std::int64_t;
 
 int log2_of(int64_t power) { return std::countr_zero(static_cast<std::uint64_t>(power)); }
 
-// Shared memory for each place of a tile. What the tile's rows have in common counts only if it has a single row.
+// Shared memory for each place of a tile. A single long row shares nothing with others, and emits
+// directly if not in place.
 int place_bytes(const RowProblem& problem, bool single_row) {
   int bytes = 0;
   bool out_has_buffer = false;
@@ -26,7 +29,7 @@ int place_bytes(const RowProblem& problem, bool single_row) {
     if (varies) bytes += size_of(problem.operands[slot].dtype);
     out_has_buffer = out_has_buffer || (varies && can_share_buffer(problem, static_cast<Slot>(slot)));
   }
-  if (problem[kOut] && !out_has_buffer) bytes += size_of(problem[kOut].dtype);
+  if (problem[kOut] && !out_has_buffer && !single_row) bytes += size_of(problem[kOut].dtype);
   return std::max(bytes, 2);
 }
 
@@ -37,6 +40,23 @@ bool has_adjacent_rows(const RowProblem& problem) {
   return problem.width > 1 && guide.strides[0] != 0 && std::abs(guide.strides[0]) < std::abs(guide.axis_stride);
 }
 
+bool has_few_row_dimensions(const RowProblem& problem) {
+  return problem.rows.size() < kTileDims && problem.rows.product() <= std::numeric_limits<int>::max();
+}
+
+Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
+  const KernelForm form = form_of(problem);
+  const int64_t direct_places = int64_t{limits.multiprocessors} * knob("DIRECT", 16) << 10;
+  if (!hints.as_large && problem.width * problem.rows.product() <= direct_places && form.needs_only(kSpans) &&
+      has_few_row_dimensions(problem)) {
+    return Kernel::direct;
+  }
+  const bool is_whole = hints.lanes <= 1 && hints.strategy <= Strategy::block && !problem[kStatesIn];
+  return problem.width > 0 && problem.width <= knob("NARROW", kMostHeld) && form.needs_only(kPlain) && is_whole
+             ? Kernel::narrow
+             : Kernel::lanes;
+}
+
 // Sets the thread map, and the tile's rows to at most `rows`.
 void arrange(Geometry& geometry, const RowProblem& problem, int64_t threads, int64_t lanes, int64_t rows) {
   ThreadMap& map = geometry.map;
@@ -45,7 +65,8 @@ void arrange(Geometry& geometry, const RowProblem& problem, int64_t threads, int
   map.lane_shift = geometry.columns ? log2_of(threads / lanes) : 0;
   map.warp_lane_bits = std::clamp(log2_of(kWarp) - map.lane_shift, 0, map.lane_bits);
   // Warps and blocks exchange states only once.
-  if (map.warp_lane_bits < map.lane_bits || geometry.strategy == Strategy::cluster) {
+  if (map.warp_lane_bits < map.lane_bits || geometry.strategy == Strategy::cluster ||
+      geometry.kernel == Kernel::direct) {
     rows = std::min<int64_t>(rows, map.slots());
   }
   geometry.extents[kInner] = static_cast<int>(std::min(rows, extent_of(problem, kInner)));
@@ -64,16 +85,17 @@ class Chooser {
         tile_rows_(extent_of(problem, kInner) * extent_of(problem, kOuter)),
         element_bytes_(size_of(problem.lead().dtype)),
         most_bytes_(std::max((limits.shared_bytes_per_block / 2 - (4 << 10)) >> shrink, 64)) {
+    geometry_.kernel = choose_kernel(problem, limits, hints);
     geometry_.columns = has_adjacent_rows(problem);
     place_bytes_ = place_bytes(problem, !geometry_.columns && width_ >= kLongRow);
-    // A small problem is spread thinly, so that every multiprocessor has warps to switch between.
-    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", 512);
+    // A thread's set-up and merges cost as much as 40 places, so it takes as many as leave shared memory room for
+    // enough warps. A small problem is spread more thinly, so that it keeps every multiprocessor busy.
     const int64_t full_share =
-        std::clamp(knob("THREAD_BYTES", 128) * (place_bytes_ > element_bytes_ ? 3 : 2) / 2 / place_bytes_, 8,
-                   knob("MOST_SHARE", 64));
-    share_ =
-        std::clamp(width_ * rows_ / busy_threads, std::min<int64_t>(knob("LEAST_SHARE", 4), full_share), full_share);
-    is_small_ = share_ < full_share;
+        is_direct() ? knob("DIRECT_SHARE", 16) : std::clamp(knob("THREAD_BYTES", 256) / place_bytes_, 8, 128);
+    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", 512);
+    share_ = hints.as_large ? full_share
+                            : std::clamp<int64_t>(width_ * rows_ / busy_threads, knob("LEAST_SHARE", 8), full_share);
+    if (is_direct() && share_ > 8) share_ = round_up<int64_t>(share_, 8);
     least_rows_ = geometry_.columns ? least_columns() : 1;
   }
 
@@ -87,13 +109,18 @@ class Chooser {
   static constexpr int64_t kLongRow = 4096;
   static constexpr int64_t kFewestThreads = 128;
 
+  [[nodiscard]] bool is_direct() const { return geometry_.kernel == Kernel::direct; }
+
   // Runs of 128 bytes suit memory best. Narrower ones keep a tall tile on chip.
   [[nodiscard]] int64_t least_columns() const {
-    const int64_t on_chip =
-        (limits_.has_sm90_features ? kMaxCluster : 1) * std::min<int64_t>(knob("COLUMN_BLOCK", 32) << 10, most_bytes_);
+    const int64_t blocks = limits_.has_sm90_features ? kMaxCluster : 1;
+    const int64_t roomy = blocks * std::min<int64_t>(knob("COLUMN_BLOCK", 32) << 10, most_bytes_);
     int64_t columns = std::max(knob("RUN_BYTES", 128) / element_bytes_, 1);
-    if (columns * width_ * place_bytes_ > on_chip && columns / 2 * width_ * place_bytes_ <= largest_on_chip())
+    const int64_t column_bytes = width_ * place_bytes_;
+    if (is_direct() ? width_ > kMostHeld * kMaxThreads / columns
+                    : columns * column_bytes > roomy && columns / 2 * column_bytes <= blocks * most_bytes_) {
       columns /= 2;
+    }
     // Whole rows of a narrow array are one run, however odd their length.
     const int64_t inner = extent_of(problem_, kInner);
     if (inner < 2 * columns && (inner <= columns || inner * element_bytes_ % 32 != 0)) columns = inner;
@@ -102,18 +129,14 @@ class Chooser {
         columns, 1, std::min<int64_t>(kFewestThreads, std::max<int64_t>(most_bytes_ / 16 / place_bytes_, 1)));
   }
 
-  [[nodiscard]] int64_t largest_on_chip() const { return (limits_.has_sm90_features ? kMaxCluster : 1) * most_bytes_; }
-
-  [[nodiscard]] Strategy preferred_strategy(int64_t bytes, int64_t wanted_parts) const {
+  [[nodiscard]] Strategy preferred_strategy(int64_t wanted_parts) const {
     if (problem_[kStatesIn]) return Strategy::split;
     if (wanted_parts == 1) return Strategy::block;
-    // A second launch costs more than a block takes for a row of this size.
-    if (is_small_ && bytes <= knob("SMALL_BLOCK", 32) << 10) return Strategy::block;
-    if (!problem_[kOut]) return Strategy::split;
-    const int64_t clusters = ceil_div(rows_, least_rows_);
-    if (clusters * std::min<int64_t>(wanted_parts, kMaxCluster) < limits_.multiprocessors && wanted_parts > kMaxCluster)
+    // A cluster lies within one group of multiprocessors, so a few large ones leave most of the GPU idle.
+    const bool is_underused = ceil_div(rows_, least_rows_) * kMaxCluster < limits_.multiprocessors / 2;
+    if (wanted_parts > (is_underused ? 2 * kMaxCluster : kMaxCluster) && (is_underused || !problem_[kOut]))
       return Strategy::split;
-    return limits_.has_sm90_features ? Strategy::cluster : Strategy::block;
+    return limits_.has_sm90_features ? Strategy::cluster : problem_[kOut] ? Strategy::block : Strategy::split;
   }
 
   // Keeps the partial states under 1% of the input plus 4 MB, with room for the merged ones.
@@ -123,15 +146,18 @@ class Chooser {
   }
 
   void choose_parts() {
-    const int64_t bytes = width_ * least_rows_ * place_bytes_;
-    const int64_t most_places = std::max<int64_t>(most_bytes_ / (least_rows_ * place_bytes_), 1);
-    const int64_t fewest_parts = ceil_div(width_, most_places);
     const int64_t slots = power_above(least_rows_);
-    const int64_t wanted_places = std::max<int64_t>(share_ * knob("PART_THREADS", 256) / slots, 1);
-    int64_t parts = width_ <= wanted_places * knob("BLOCK_SLACK", 2) ? 1 : ceil_div(width_, wanted_places);
+    const int64_t most_places = is_direct() ? kMostHeld * kMaxThreads / slots
+                                            : std::max<int64_t>(most_bytes_ / (least_rows_ * place_bytes_), 1);
+    const int64_t fewest_parts = ceil_div(width_, most_places);
+    const int64_t wanted_places = std::max<int64_t>(share_ * knob("PART_THREADS", is_direct() ? 256 : 128) / slots, 1);
+    // One block takes a somewhat longer row sooner than two do.
+    const bool is_whole =
+        geometry_.kernel == Kernel::narrow || width_ <= wanted_places * knob("BLOCK_SLACK", is_direct() ? 4 : 1);
+    int64_t parts = is_whole ? 1 : ceil_div(width_, wanted_places);
 
-    Strategy strategy = hints_.strategy == Strategy::automatic || problem_[kStatesIn] ? preferred_strategy(bytes, parts)
-                                                                                      : hints_.strategy;
+    Strategy strategy =
+        hints_.strategy == Strategy::automatic || problem_[kStatesIn] ? preferred_strategy(parts) : hints_.strategy;
     if (strategy == Strategy::block && fewest_parts > 1) strategy = Strategy::cluster;
     if (strategy == Strategy::cluster && (!limits_.has_sm90_features || fewest_parts > kMaxCluster)) {
       strategy = Strategy::split;
@@ -159,20 +185,27 @@ class Chooser {
   }
 
   void choose_threads() {
-    // A running sum stays accurate over this many places, since it takes them in packs.
-    constexpr int64_t kMostShare = 256;
+    // A running sum stays accurate over 256 places, since it takes them in packs.
+    const int64_t most_share = geometry_.kernel == Kernel::lanes ? 256 : kMostHeld;
     const int64_t places = std::max(geometry_.extents[kAxis], 1);
     const int64_t least_slots = power_above(least_rows_);
     const int64_t most_lanes = kMaxThreads / least_slots;
-    int64_t lanes = hints_.lanes > 0 ? power_above(hints_.lanes) : power_above(ceil_div(places * 4, share_ * 5));
-    lanes = std::min(std::max(lanes, power_above(ceil_div(places, kMostShare))), most_lanes);
+    int64_t lanes = hints_.lanes > 0
+                        ? power_above(hints_.lanes)
+                        : power_above(is_direct() ? ceil_div(places, share_) : ceil_div(places * 4, share_ * 5));
+    lanes = std::min(std::max(lanes, power_above(ceil_div(places, most_share))), most_lanes);
+
+    if (geometry_.kernel == Kernel::narrow) lanes = 1;
 
     int64_t threads = hints_.threads > 0 ? power_above(hints_.threads) : knob("THREADS", kFewestThreads);
     threads = std::min(threads, lanes * power_above(tile_rows_));
-    threads = std::clamp<int64_t>(std::max(threads, lanes * least_slots), kWarp, kMaxThreads);
+    threads = std::clamp<int64_t>(std::max(threads, lanes * least_slots), kWarp,
+                                  geometry_.kernel == Kernel::narrow ? kMaxNarrowThreads : kMaxThreads);
     const int64_t slots = threads / lanes;
-    const int64_t most_rows = std::max(most_bytes_ / (places * place_bytes_), least_rows_);
-    int64_t rows = slots * std::max<int64_t>(share_ * lanes / std::max<int64_t>(places, 4), 1);
+    const int64_t most_rows = is_direct() ? slots : std::max(most_bytes_ / (places * place_bytes_), least_rows_);
+    int64_t rows =
+        slots * std::max<int64_t>(
+                    share_ * lanes / places / (geometry_.kernel == Kernel::narrow ? knob("NARROW_DIV", 2) : 1), 1);
     if (hints_.rows > 0) rows = hints_.rows;
     arrange(geometry_, problem_, threads, lanes, std::min(rows, most_rows));
   }
@@ -187,7 +220,6 @@ class Chooser {
   int64_t most_bytes_;  // a tile, so that two blocks fit a multiprocessor
   int place_bytes_ = 0;
   int64_t share_ = 0;  // places a thread
-  bool is_small_ = false;
   int64_t least_rows_ = 1;
   Geometry geometry_;
 };
@@ -226,10 +258,11 @@ Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes) {
 }
 
 Geometry merge_geometry(const RowProblem& problem, std::int64_t count) {
-  constexpr int64_t kStatesALane = 4;
+  const int64_t kStatesALane = knob("STATES_LANE", 2);
   constexpr int64_t kMostStatesALane = 16;
   const int64_t lanes = std::min<int64_t>(power_above(ceil_div(count, kStatesALane)), kMaxThreads);
   Geometry geometry = whole_row_geometry(problem, lanes);
+  if (has_few_row_dimensions(problem)) geometry.kernel = Kernel::direct;
   geometry.extents[kAxis] = static_cast<int>(std::min(count, lanes * kMostStatesALane));
   geometry.parts = ceil_div<int64_t>(count, geometry.extents[kAxis]);
   return geometry;

@@ -20,6 +20,7 @@ inline std::int64_t power_above(std::int64_t value) {
 // The shape of a problem's tiles, and how a block's threads share one.
 struct Geometry {
   Strategy strategy = Strategy::block;
+  Kernel kernel = Kernel::lanes;
   bool columns = false;  // neighbouring threads take neighbouring rows, because those are adjacent in memory
   ThreadMap map;
   int extents[kTileDims] = {1, 1, 1};

@@ -97,20 +97,22 @@ std::vector<TilePlan> RowPlan::split_launches(void* scratch) const {
     if (is_last) return launches;
   }
   launches.push_back(plan_tiles(rest, geometry_, Parts::independent, limits_));
-  launches.back().descending = knob("DESCEND", 1) != 0;
+  launches.back().rereads = !problem_[kStatesIn] && knob("DESCEND", 1) != 0;
   return launches;
 }
 
 std::string RowPlan::describe() const {
   static constexpr std::array kStrategies = {"", "block", "cluster", "split"};
-  static constexpr std::array kMethods = {"", "elements", "chunks", "bulk"};
+  static constexpr std::array kMethods = {"", "elements", "chunks", "bulk", "direct"};
+  static constexpr std::array kKernels = {"lanes", "narrow", "direct"};
   static constexpr std::array kRoles = {"scores", "first", "second", "bias", "mask", "out"};
   std::ostringstream text;
-  text << "cuda: " << kStrategies.at(static_cast<int>(geometry_.strategy)) << " strategy over "
-       << problem_.rows.product() << (geometry_.columns ? " columns of " : " rows of ") << problem_.width << '\n'
+  text << "cuda: " << kStrategies.at(static_cast<int>(geometry_.strategy)) << " strategy, "
+       << kKernels.at(static_cast<int>(geometry_.kernel)) << " kernel, over " << problem_.rows.product()
+       << (geometry_.columns ? " columns of " : " rows of ") << problem_.width << '\n'
        << "  tile: " << tiles_.rows << " x " << tiles_.extents[kAxis] << " places, " << geometry_.parts << " a row; "
        << tiles_.blocks << " blocks of " << tiles_.map.threads << " threads, " << tiles_.map.lanes()
-       << (tiles_.groups ? " a row, in groups; " : " a row; ") << tiles_.shared_bytes
+       << (tiles_.folds_groups ? " a row, in groups; " : " a row; ") << tiles_.shared_bytes
        << " bytes of shared memory\n  copies:";
   for (int slot = 0; slot < kPlaceSlots; ++slot) {
     const Staging& staging = tiles_.staging[slot];

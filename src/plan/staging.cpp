@@ -26,7 +26,7 @@ int pitch_for(int bytes, std::int64_t global_stride, int piece) {
 
 // How many times as long the first warp's read of an operand takes as one of single places without bank conflicts.
 int bank_cost(const TilePlan& plan, const Staging& staging) {
-  const int places = plan.groups ? kGroup : 1;
+  const int places = plan.folds_groups ? kGroup : 1;
   const int access_bytes = std::clamp(places * staging.element_bytes, kBankBytes, kChunkBytes);
   const int together = kBanks * kBankBytes / access_bytes;  // threads served in one turn at best
   std::array<int, kBanks> last_unit{};
@@ -41,18 +41,18 @@ int bank_cost(const TilePlan& plan, const Staging& staging) {
     last_unit[bank] = unit;
   }
   const int most = *std::max_element(turns.begin(), turns.end());
-  return plan.groups && staging.element_bytes == 2 ? ceil_div(most, 2) : most;
+  return plan.folds_groups && staging.element_bytes == 2 ? ceil_div(most, 2) : most;
 }
 
 // Groups need every operand's places adjacent, and equally far from a group's boundary in each row.
-bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead) {
+bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead, int slots) {
   const auto in_elements = [&](int slot, std::int64_t bytes) {
     return bytes >> std::countr_zero(static_cast<unsigned>(plan.staging[slot].element_bytes));
   };
   const auto first = [&](int slot) { return in_elements(slot, reinterpret_cast<std::intptr_t>(plan.data[slot])); };
   std::int64_t differences = 0;
   std::int64_t misalignment = first(lead) | plan.extents[kAxis];
-  for (int slot = 0; slot < kPlaceSlots; ++slot) {
+  for (int slot = 0; slot < slots; ++slot) {
     const RowOperand& operand = problem.operands[slot];
     if (!operand) continue;
     if (operand.axis_stride != 1 || plan.staging[slot].element_bytes * kGroup > kChunkBytes) return false;
@@ -63,7 +63,9 @@ bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead)
     }
   }
   // Places before the first group and after the last go singly, which only a long share makes up for.
-  const int least_share = misalignment % kGroup == 0 ? kGroup : knob("GROUP_SHARE", 24);
+  const int least_share = misalignment % kGroup == 0      ? kGroup
+                          : plan.kernel == Kernel::narrow ? kMostHeld + 1
+                                                          : knob("GROUP_SHARE", 24);
   return differences % kGroup == 0 && plan.map.lane_shift == 0 &&
          plan.extents[kAxis] >> plan.map.lane_bits >= least_share && knob("GROUPS", 1) != 0;
 }
@@ -96,13 +98,16 @@ class Stager {
     }
     choose_method(staging, run * staging.element_bytes);
 
-    staging.bytes = run * staging.element_bytes;
+    staging.aligned = is_aligned(staging, slot, run);
+    // Reads of unaligned runs spill into the rest of their first and last chunks.
+    const bool spills = next < rank && !staging.aligned && staging.method != CopyMethod::elements;
+    staging.bytes = run * staging.element_bytes + (spills ? kChunkBytes - staging.element_bytes : 0);
     int runs = 1;
     for (int loop = 0; next < rank; ++loop, ++next) {
       const int d = dims[next];
       // Elements need no alignment, so an odd pitch spreads them over the banks at less cost.
       staging.strides[d] =
-          staging.method == CopyMethod::elements && !plan_.groups
+          staging.method == CopyMethod::elements && !plan_.folds_groups
               ? staging.bytes | staging.element_bytes
               : pitch_for(staging.bytes, stride(slot, d), loop == 0 ? warp_piece(staging) : kBanks * kBankBytes);
       staging.loops[loop] = {stride(slot, d), staging.strides[d],
@@ -114,6 +119,7 @@ class Stager {
       runs *= plan_.extents[d];
     }
     staging.bytes = round_up(staging.bytes + kChunkBytes - staging.element_bytes, kChunkBytes);
+    staging.lane_step = staging.strides[kAxis] * plan_.map.lanes();
     share_out(staging, slot, run, runs);
     return staging;
   }
@@ -124,7 +130,8 @@ class Stager {
   // The bytes of one run that a warp reads at a time.
   [[nodiscard]] int warp_piece(const Staging& staging) const {
     const int warp_lanes = 1 << plan_.map.warp_lane_bits;
-    return ((staging.run_dims >> kAxis & 1) != 0 ? warp_lanes * (plan_.groups ? kGroup : 1) : kWarp / warp_lanes) *
+    return ((staging.run_dims >> kAxis & 1) != 0 ? warp_lanes * (plan_.folds_groups ? kGroup : 1)
+                                                 : kWarp / warp_lanes) *
            staging.element_bytes;
   }
 
@@ -147,7 +154,9 @@ class Stager {
     for (int d = 0; d < kTileDims; ++d) {
       if ((staging.run_dims >> d & 1) != 0) last_run *= plan_.last_extents[d];
     }
-    bits |= (run | last_run) * staging.element_bytes | staging.loops[0].global_stride | staging.loops[1].global_stride;
+    bits |= (run | last_run) * staging.element_bytes;
+    for (int d = 0; d < kTileDims; ++d)
+      bits |= (staging.run_dims >> d & 1) == 0 && plan_.extents[d] > 1 ? stride(slot, d) : 0;
     for (int d = 0; d < plan_.grid_rank; ++d) bits |= plan_.grid[d].divisor() > 1 ? plan_.grid_strides[d][slot] : 0;
     return bits % kChunkBytes == 0;
   }
@@ -157,10 +166,14 @@ class Stager {
     const auto count = [&](const Staging::Loop& loop) { return loop.dim < 0 ? 1 : plan_.extents[loop.dim]; };
     if (count(staging.loops[1]) > count(staging.loops[0])) std::swap(staging.loops[0], staging.loops[1]);
     staging.first_loop = FastDivisor(count(staging.loops[0]));
-    const unsigned chunks = std::max(run * staging.element_bytes / kChunkBytes, 1);
-    staging.run_thread_bits = std::countr_zero(std::min<unsigned>(std::bit_ceil(chunks), plan_.map.threads));
+    const unsigned chunks = ceil_div(run * staging.element_bytes, kChunkBytes);
+    // A thread that finds an unaligned run's bounds takes several of its chunks.
+    const unsigned run_threads = staging.aligned || runs < plan_.map.threads / 2
+                                     ? std::bit_ceil(chunks)
+                                     : std::max(std::bit_floor(chunks) / knob("RUN_DIV", 2), 2U);
+    staging.run_thread_bits = std::countr_zero(std::min<unsigned>(run_threads, plan_.map.threads));
     const int loose = staging.method == CopyMethod::elements ? run
-                      : is_aligned(staging, slot, run)       ? 0
+                      : staging.aligned || slot != kOut      ? 0
                                                              : 2 * kChunkBytes / staging.element_bytes;
     staging.elements_a_run = FastDivisor(std::max(loose, 1));
     staging.loose_elements = loose * runs;
@@ -194,6 +207,19 @@ Clip clip_for(const Staging& staging, const TilePlan& plan, bool columns) {
   return staging.run_dims == 1 << kAxis && varies(kInner) && varies(kOuter) ? Clip::within_runs : Clip::none;
 }
 
+// A warp's own writes are coalesced if it takes adjacent places or rows. They save a second buffer for a long row, or
+// the loose ends of many short runs.
+bool is_better_emitted_directly(const TilePlan& plan, const Staging& out) {
+  const bool columns = plan.map.lane_shift != 0 || (plan.map.lanes() == 1 && (out.run_dims & 1 << kAxis) == 0);
+  const int together = columns ? std::min(plan.map.slots(), plan.extents[kInner]) : plan.map.lanes();
+  const bool is_coalesced = std::min(together, kWarp) * out.element_bytes >= 32 &&
+                            std::abs(plan.strides[columns ? kInner : kAxis][kOut]) == out.element_bytes;
+  if (plan.kernel != Kernel::lanes || !is_coalesced || knob("DIRECT_OUT", 1) == 0) return false;
+  const bool has_many_ends = out.loose_elements * 16 > plan.rows * plan.extents[kAxis];
+  // Sharing fails only where the two are aligned differently or differ in size.
+  return has_many_ends || (out.offset == 0 && (plan.rows == 1 || !plan.emits_groups)) || knob("DIRECT_OUT", 1) == 2;
+}
+
 // Rows of a dense tile may start in the same banks. Lets the warps take them in turn, or returns true to pad them.
 bool resolve_bank_conflicts(TilePlan& plan, const Stager& stager, Slot lead) {
   ThreadMap& map = plan.map;
@@ -218,12 +244,17 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
   plan.clips = is_worth_clipping(problem, geometry);
   plan.scans_mask = plan.clips && has_broadcast_mask(problem);
   const Slot lead = problem[kScores] ? kScores : kFirst;
-  plan.groups = can_take_groups(plan, problem, lead);
+  plan.emits_groups = can_take_groups(plan, problem, lead, kPlaceSlots);
+  plan.folds_groups = plan.emits_groups || can_take_groups(plan, problem, lead, kOut);
+  plan.shares_mask = plan.scans_mask && (plan.extents[kInner] == 1 || plan.strides[kInner][kMask] == 0) &&
+                     (plan.extents[kOuter] == 1 || plan.strides[kOuter][kMask] == 0);
+  plan.x_evict = knob("XEVICT", 0);
+  plan.x_prefetch = knob("XPREFETCH", 0);
   const bool separate = plan.clips || resolve_bank_conflicts(plan, stager, lead);
   if (plan.clips) {
     plan.range_stride = geometry.columns ? 0 : 1;
     plan.ranges_offset = plan.shared_bytes;
-    plan.shared_bytes += round_up(plan.rows * 2 * static_cast<int>(sizeof(int)), kChunkBytes);
+    plan.shared_bytes += round_up((plan.rows + 1) * 2 * static_cast<int>(sizeof(int)), kChunkBytes);
   }
 
   for (int index = 0; index < kPlaceSlots; ++index) {
@@ -240,6 +271,11 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
           can_share_buffer(problem, static_cast<Slot>(input))) {
         staging.offset = other.offset;
       }
+    }
+    if (slot == kOut && is_better_emitted_directly(plan, staging)) {
+      staging = {.element_bytes = staging.element_bytes, .method = CopyMethod::direct};
+      plan.emits_groups = false;
+      continue;
     }
     if (staging.offset != 0) continue;
     // The copy engine writes whole lines of shared memory fastest.

@@ -29,9 +29,13 @@ struct Range {
   int end;
 };
 
+SUMEXP_INLINE int tile_extent(const TilePlan& plan, int dim, int index) {
+  return index + 1 == plan.grid[dim].divisor() ? plan.last_extents[dim] : plan.extents[dim];
+}
+
 // Fills in what concerns one slot. Slot 0 also fills in the rest.
 SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile) {
-  int rest = plan.descending ? plan.blocks - 1 - block : block;
+  int rest = plan.rereads ? plan.blocks - 1 - block : block;
   std::int64_t offset = 0;
   const auto step = [&](int d) {
     const auto [quotient, index] = plan.grid[d].divide(rest);
@@ -42,10 +46,11 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile)
   int extents[kTileDims];
   for (int d = 0; d < kTileDims; ++d) {
     const int index = step(d);
-    extents[d] = index + 1 == plan.grid[d].divisor() ? plan.last_extents[d] : plan.extents[d];
+    extents[d] = tile_extent(plan, d, index);
     if (slot == 0) tile.extents[d] = extents[d];
     if (slot == 0 && d == kAxis) tile.part = index;
   }
+  SUMEXP_NO_UNROLL
   for (int d = kTileDims; d < plan.grid_rank; ++d) step(d);
   // kQuery has no memory, so this is done on integers.
   std::byte* const origin = reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(plan.data[slot]) + offset);
@@ -66,84 +71,94 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile)
   tile.boxes[slot] = box;
 }
 
-// Bytes [begin, end) of a run are wanted, and [body_begin, body_end) of them are whole aligned chunks.
+// Bytes [begin, end) of a run are wanted.
 struct Run {
   std::byte* global;
   int shared;
   int begin;
   int end;
-  int body_begin;
-  int body_end;
+
+  // The nearest multiples of 16 bytes in memory.
+  [[nodiscard]] SUMEXP_INLINE int round_down(int byte) const { return byte - ((shared + byte) & (kChunkBytes - 1)); }
+  [[nodiscard]] SUMEXP_INLINE int round_up(int byte) const { return round_down(byte + kChunkBytes - 1); }
 };
 
-// `kSimple` promises that every run is whole and aligned.
-template <bool kSimple>
-SUMEXP_INLINE Run run_at(const Staging& staging, const Box& box, const Range* ranges, int i, int j) {
+SUMEXP_INLINE Run whole_run(const Staging& staging, const Box& box, int i, int j) {
   const auto& [first, second] = staging.loops;
-  Run run{box.global + j * second.global_stride + i * first.global_stride,
-          box.shared + j * second.shared_stride + i * first.shared_stride,
-          0,
-          box.run_bytes,
-          0,
-          box.run_bytes};
-  if constexpr (!kSimple) {
-    const auto round_down = [&](int byte) { return byte - ((run.shared + byte) & (kChunkBytes - 1)); };
-    const auto round_up = [&](int byte) { return round_down(byte + kChunkBytes - 1); };
-    const auto lesser = [](int a, int b) { return a < b ? a : b; };
-    if (staging.clip == Clip::within_runs) {  // rounded outward, so that clipping makes no loose elements
-      const Range range = ranges[i * first.row_stride + j * second.row_stride];
-      const bool is_empty = range.begin >= range.end;
-      run.end = is_empty ? 0 : lesser(round_up(range.end * staging.element_bytes), run.end);
-      run.begin = is_empty ? 0 : -lesser(-round_down(range.begin * staging.element_bytes), 0);
-    } else if (staging.clip == Clip::whole_runs) {
-      const int place = first.dim == kAxis ? i : j;
-      if (place < ranges[0].begin || place >= ranges[0].end) run.end = 0;
-    }
-    run.body_begin = lesser(round_up(run.begin), run.end);
-    run.body_end = run.body_begin + ((run.end - run.body_begin) & -kChunkBytes);
+  return {box.global + j * second.global_stride + i * first.global_stride,
+          box.shared + j * second.shared_stride + i * first.shared_stride, 0, box.run_bytes};
+}
+
+// The chunks of a run that a copy moves. A read starts at the chunk that has the first wanted byte, since allocations
+// are aligned, and ends exactly. A write leaves partial chunks to loose_element.
+template <bool kLoads>
+SUMEXP_INLINE Run chunks_of_run(const Staging& staging, const Box& box, const Range* ranges, int i, int j) {
+  Run run = whole_run(staging, box, i, j);
+  if constexpr (!kLoads) return {run.global, run.shared, run.round_up(0), run.round_down(run.end)};
+  const auto& [first, second] = staging.loops;
+  if (staging.clip == Clip::within_runs) {
+    const Range range = ranges[i * first.row_stride + j * second.row_stride];
+    if (range.begin >= range.end) return {run.global, run.shared, 0, 0};
+    const int end = run.round_up(range.end * staging.element_bytes);
+    run.begin = range.begin * staging.element_bytes;
+    if (end < run.end) run.end = end;
+  } else if (staging.clip == Clip::whole_runs) {
+    const int place = first.dim == kAxis ? i : j;
+    if (place < ranges[0].begin || place >= ranges[0].end) return {run.global, run.shared, 0, 0};
   }
+  run.begin = run.round_down(run.begin);
   return run;
 }
 
-// Calls `copy(global, shared, bytes)` for each run that `thread` hands to the copy engine.
-template <class Copy>
+// Calls `copy(global, shared, bytes)` for each run that `thread` hands to the copy engine. Only a read's bytes may not
+// be a multiple of 16.
+template <bool kLoads, class Copy>
 SUMEXP_INLINE void for_each_bulk(const Staging& staging, const Box& box, const Range* ranges, int thread, int threads,
                                  Copy&& copy) {
-  for (int index = thread; index < staging.first_loop.divisor() * box.counts[1]; index += threads) {
+  // A warp's threads hand theirs over one after another, so the warps take the runs in turn.
+  SUMEXP_NO_UNROLL
+  for (int index = thread % kWarp * (threads / kWarp) + thread / kWarp;
+       index < staging.first_loop.divisor() * box.counts[1]; index += threads) {
     const auto [j, i] = staging.first_loop.divide(index);
     if (i >= box.counts[0]) continue;
-    const Run run = run_at<false>(staging, box, ranges, i, j);
-    if (run.body_begin == run.body_end) continue;
-    copy(run.global + run.body_begin, run.shared + run.body_begin, run.body_end - run.body_begin);
+    const Run run = chunks_of_run<kLoads>(staging, box, ranges, i, j);
+    if (run.begin < run.end) copy(run.global + run.begin, run.shared + run.begin, run.end - run.begin);
   }
 }
 
-template <bool kSimple, class Copy>
-SUMEXP_INLINE void for_each_chunk_of(const Staging& staging, const Box& box, const Range* ranges, int thread,
-                                     int threads, Copy&& copy) {
-  const int bits = staging.run_thread_bits;
-  const int own_byte = (thread & ((1 << bits) - 1)) * kChunkBytes;
-  SUMEXP_NO_UNROLL
-  for (int j = 0; j < box.counts[1]; ++j) {
-    SUMEXP_NO_UNROLL
-    for (int step = own_byte; step < box.run_bytes; step += kChunkBytes << bits) {
-      for (int i = thread >> bits; i < box.counts[0]; i += threads >> bits) {
-        const Run run = run_at<kSimple>(staging, box, ranges, i, j);
-        const int byte = run.body_begin + step;
-        if (kSimple || byte < run.body_end) copy(run.global + byte, run.shared + byte);
-      }
-    }
-  }
-}
-
-// Calls `copy(global, shared)` for each chunk that falls to `thread`.
-template <class Copy>
+// Calls `copy(global, shared, bytes)` for each chunk that falls to `thread`. Only a read's may have under 16 bytes.
+template <bool kLoads, class Copy>
 SUMEXP_INLINE void for_each_chunk(const Staging& staging, const Box& box, const Range* ranges, int thread, int threads,
                                   Copy&& copy) {
-  if (staging.loose_elements == 0 && staging.clip == Clip::none) {
-    for_each_chunk_of<true>(staging, box, ranges, thread, threads, copy);
-  } else {
-    for_each_chunk_of<false>(staging, box, ranges, thread, threads, copy);
+  const int bits = staging.run_thread_bits;
+  const int own_byte = (thread & ((1 << bits) - 1)) * kChunkBytes;
+  const int runs_at_once = threads >> bits;
+  SUMEXP_NO_UNROLL
+  for (int j = 0; j < box.counts[1]; ++j) {
+    if (staging.aligned && staging.clip == Clip::none) {
+      SUMEXP_NO_UNROLL
+      for (int byte = own_byte; byte < box.run_bytes; byte += kChunkBytes << bits) {
+        Run run = whole_run(staging, box, thread >> bits, j);
+        run.global += byte;
+        run.shared += byte;
+        SUMEXP_NO_UNROLL
+        for (int i = thread >> bits; i < box.counts[0]; i += runs_at_once) {
+          copy(run.global, run.shared, kChunkBytes);
+          run.global += runs_at_once * staging.loops[0].global_stride;
+          run.shared += runs_at_once * staging.loops[0].shared_stride;
+        }
+      }
+      continue;
+    }
+    SUMEXP_NO_UNROLL
+    for (int i = thread >> bits; i < box.counts[0]; i += runs_at_once) {
+      const Run run = chunks_of_run<kLoads>(staging, box, ranges, i, j);
+      SUMEXP_NO_UNROLL
+      for (int byte = run.begin + own_byte; byte < run.end; byte += kChunkBytes << bits) {
+        copy(run.global + byte, run.shared + byte,
+             kLoads && run.end - byte < kChunkBytes ? run.end - byte : kChunkBytes);
+      }
+    }
   }
 }
 
@@ -153,19 +168,20 @@ struct Element {
 };
 
 // One of the elements that are copied singly. `index` may be past the last.
-SUMEXP_INLINE Element loose_element(const Staging& staging, const Box& box, const Range* ranges, int index) {
+template <bool kLoads>
+SUMEXP_INLINE Element loose_element(const Staging& staging, const Box& box, int index) {
   const auto [run_index, element] = staging.elements_a_run.divide(index);
   const auto [j, i] = staging.first_loop.divide(run_index);
   if (i >= box.counts[0] || j >= box.counts[1]) return {};
+  const Run run = whole_run(staging, box, i, j);
   int byte = element * staging.element_bytes;
-  if (staging.method == CopyMethod::elements) {
-    const Run run = run_at<true>(staging, box, ranges, i, j);
+  if (kLoads || staging.method == CopyMethod::elements) {
     return byte < run.end ? Element{run.global + element * staging.element_stride, run.shared + byte} : Element{};
   }
-  const Run run = run_at<false>(staging, box, ranges, i, j);
+  const int head_end = run.round_up(0);
   const bool is_head = byte < kChunkBytes;
-  byte += is_head ? run.begin : run.body_end - kChunkBytes;
-  return byte < (is_head ? run.body_begin : run.end) ? Element{run.global + byte, run.shared + byte} : Element{};
+  if (!is_head) byte += run.round_down(run.end) - kChunkBytes;
+  return byte < run.end && is_head == (byte < head_end) ? Element{run.global + byte, run.shared + byte} : Element{};
 }
 
 // Where a row lies in its tile.
@@ -181,47 +197,82 @@ SUMEXP_INLINE RowPosition position_of(const TilePlan& plan, const int (&extents)
   return {exists ? inner : 0, exists ? outer : 0, exists};
 }
 
-// Calls `take(size, place)` for each pack of `range` that falls to `lane`, with the size as an integral_constant.
-// Packs fit exactly, so no place needs a bounds check, and a row's lanes differ only in their last single places.
-// `phase` is the first place's position within an aligned group.
+// For the direct kernel, which has at most two row dimensions: a block's part, and a row's position in the whole
+// problem.
+struct DirectRow {
+  int part;
+  int places;
+  RowPosition position;
+};
+
+SUMEXP_INLINE DirectRow locate_directly(const TilePlan& plan, int block, int row) {
+  const auto [rest, part] = plan.grid[kAxis].divide(plan.rereads ? plan.blocks - 1 - block : block);
+  const auto [outer, inner] = plan.grid[kInner].divide(rest);
+  const int extents[kTileDims] = {tile_extent(plan, kAxis, part), tile_extent(plan, kInner, inner),
+                                  tile_extent(plan, kOuter, outer)};
+  const RowPosition own = position_of(plan, extents, row);
+  return {part,
+          extents[kAxis],
+          {inner * plan.extents[kInner] + own.inner, outer * plan.extents[kOuter] + own.outer, own.exists}};
+}
+
+// How many of a row's states in kStatesIn fall to a tile with this extent along the axis.
+SUMEXP_INLINE int states_to_merge(const TilePlan& plan, int extent) {
+  return plan.parts == Parts::of_states ? extent : plan.states_in;
+}
+
+template <int N>
+using PackSize = std::integral_constant<int, N>;
+
+// Calls `take(PackSize<N>, place)` for each pack of `range` that falls to `lane`. A pack's places lie a round of the
+// lanes apart. Packs fit exactly, so no place needs a bounds check.
 template <int kLargest, class Take>
-SUMEXP_INLINE void for_each_pack(const TilePlan& plan, int lane, Range range, int phase, Take&& take) {
-  const int lane_bits = plan.map.lane_bits;
-  const int head = plan.groups ? -(phase + range.begin) & (kGroup - 1) : 0;
-  const int body_begin = range.begin + head < range.end ? range.begin + head : range.end;
-  const unsigned turns = (range.end - body_begin) >> lane_bits;
-  int place = body_begin + (plan.groups ? lane * kGroup : lane);
-  const auto take_pack = [&]<int N>(std::integral_constant<int, N> size) {
-    take(size, place);
-    place += N << lane_bits;
+SUMEXP_INLINE void for_each_pack(int lane_bits, int lane, Range range, Take&& take) {
+  // Those that all lanes have, so that they part ways only over the last single place.
+  int turns = (range.end - range.begin) >> lane_bits;
+  int place = range.begin + lane;
+  const auto take_all = [&]<int N>(PackSize<N> size) {
+    SUMEXP_NO_UNROLL
+    for (; turns >= N; turns -= N, place += N << lane_bits) take(size, place);
   };
+  if constexpr (kLargest > kGroup) take_all(PackSize<kLargest>{});
+  take_all(PackSize<kGroup>{});
   SUMEXP_NO_UNROLL
-  for (unsigned packs = turns / kLargest; packs > 0; --packs) take_pack(std::integral_constant<int, kLargest>{});
-  if constexpr (kLargest > 8) {
-    if ((turns & 8) != 0) take_pack(std::integral_constant<int, 8>{});
-  }
+  for (; place < range.end; place += 1 << lane_bits) take(PackSize<1>{}, place);
+}
+
+// Likewise, where a pack has groups that lie a round of the lanes apart, or a single place.
+// `phase` is the row's first place's position within an aligned group.
+template <int kLargest, class Take>
+SUMEXP_INLINE void for_each_pack_of_groups(int lane_bits, int lane, Range range, int phase, Take&& take) {
+  const int aligned = range.begin + (-(phase + range.begin) & (kGroup - 1));
+  const int body_begin = aligned < range.end ? aligned : range.end;
+  const int body_end = body_begin + ((range.end - body_begin) & -kGroup);
+  int place = body_begin + lane * kGroup;
   if constexpr (kLargest > kGroup) {
-    if ((turns & kGroup) != 0) take_pack(std::integral_constant<int, kGroup>{});
+    SUMEXP_NO_UNROLL
+    for (int turns = (body_end - body_begin) >> lane_bits; turns >= kLargest; turns -= kLargest) {
+      take(PackSize<kLargest>{}, place);
+      place += kLargest << lane_bits;
+    }
   }
-  if (plan.groups) place -= lane * (kGroup - 1);
-  if ((turns & 2) != 0) take_pack(std::integral_constant<int, 2>{});
-  // The places before the first group follow on from the last.
-  const int loose_end = range.end + body_begin - range.begin;
   SUMEXP_NO_UNROLL
-  for (; place < loose_end; place += 1 << lane_bits) {
-    take(std::integral_constant<int, 1>{}, place < range.end ? place : place - range.end + range.begin);
+  for (; place < body_end; place += kGroup << lane_bits) take(PackSize<kGroup>{}, place);
+  // The places before the first group follow on from the last.
+  SUMEXP_NO_UNROLL
+  for (place = body_end + lane; place < range.end + body_begin - range.begin; place += 1 << lane_bits) {
+    take(PackSize<1>{}, place < range.end ? place : place - range.end + range.begin);
   }
 }
 
 // How far a pack's i-th place lies from its first.
-template <int N>
 SUMEXP_INLINE int place_in_pack(bool groups, int lane_bits, int i) {
-  return N >= kGroup && groups ? i % kGroup + (i / kGroup * kGroup << lane_bits) : i << lane_bits;
+  return groups ? i % kGroup + (i / kGroup * kGroup << lane_bits) : i << lane_bits;
 }
 
-// Where a row's first place is staged.
-SUMEXP_INLINE int row_address(const Staging& staging, int origin, const RowPosition& row) {
-  return origin + row.inner * staging.strides[kInner] + row.outer * staging.strides[kOuter];
+// How far from its box's origin a row is staged.
+SUMEXP_INLINE int row_offset(const Staging& staging, const RowPosition& row) {
+  return row.inner * staging.strides[kInner] + row.outer * staging.strides[kOuter];
 }
 
 }  // namespace sumexp::plan

@@ -6,28 +6,37 @@
 #include "core/row_problem.hpp"
 #include "plan/fast_divisor.hpp"
 
-// One launch of the tile kernel. A block stages a box of the problem in shared memory: some places of the axis, for
-// some rows of the two innermost row dimensions. Its threads fold their rows from there, merge, emit into shared
-// memory, and copy the box back. Because the box and not the row meets global memory, odd widths, short rows and
-// strided axes all move in aligned 16-byte pieces.
+// One launch of a row kernel. A block takes a tile of the problem: some places of the axis, for some rows of the two
+// innermost row dimensions. It stages each operand's box of that tile in shared memory. Its threads fold their rows
+// from there, merge, and emit into shared memory, and the box is copied back. Because the box and not the row meets
+// global memory, odd widths, short rows and strided axes all move in aligned 16-byte pieces.
 namespace sumexp::plan {
 
 inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kMaxCluster = 16;
 inline constexpr int kChunkBytes = 16;
-inline constexpr int kGroup = 4;          // adjacent places that a lane may take in one access
+inline constexpr int kGroup = 4;      // adjacent places that a lane may take in one access
+inline constexpr int kMostHeld = 24;  // places that a thread may keep in registers
+inline constexpr int kMaxNarrowThreads = 256;
 inline constexpr int kHeaderBytes = 512;  // of shared memory, for the Tile and the barriers
 
 enum TileDim : std::uint8_t { kAxis, kInner, kOuter };
 inline constexpr int kTileDims = 3;
 inline constexpr int kGridDims = kMaxRank + 1;
 
+enum class Kernel : std::uint8_t {
+  lanes,   // the threads that share a row go over its staged places twice
+  narrow,  // a thread holds a whole staged row in registers
+  direct,  // nothing is staged: threads hold their places in registers, which is quickest while latency counts
+};
+
 enum class CopyMethod : std::uint8_t {
   none,
   elements,  // one at a time, at any stride
-  chunks,    // 16 bytes a thread, with the ends of a run as elements
-  bulk,      // a run at a time by the copy engine, with its ends as elements
+  chunks,    // 16 bytes a thread
+  bulk,      // a run at a time by the copy engine
+  direct,    // only for kOut, which then is not staged
 };
 
 // Which reads a row's visible range saves.
@@ -50,16 +59,18 @@ struct Staging {
   int offset = 0;
   int bytes = 0;
   int strides[kTileDims] = {};
-  Loop loops[2];
+  int lane_step = 0;  // from a place to the same lane's next
+  Loop loops[2] = {};
   std::int64_t element_stride = 0;  // in global memory, within a run
-  FastDivisor elements_a_run;       // that are copied one at a time
-  FastDivisor first_loop;
+  FastDivisor elements_a_run = {};  // that are copied one at a time: all, or those at the ends of a run that is written
+  FastDivisor first_loop = {};
   int loose_elements = 0;  // in the box: elements_a_run for each run
   int run_thread_bits = 0;
   int element_bytes = 0;
   std::uint8_t run_dims = 0;  // a bit for each TileDim
   CopyMethod method = CopyMethod::none;
   Clip clip = Clip::none;
+  bool aligned = false;   // every run starts and ends on a multiple of 16 bytes
   bool reversed = false;  // runs go down in memory
 };
 
@@ -89,11 +100,19 @@ enum class Parts : std::uint8_t {
 
 struct TilePlan {
   ThreadMap map;
+  Kernel kernel = Kernel::lanes;
   Parts parts = Parts::independent;
-  bool descending = false;  // blocks take the tiles from last to first, to find in the cache what was read last
-  bool groups = false;      // lanes take their places in groups, which are aligned alike in all operands
-  bool clips = false;       // some Staging does
-  bool scans_mask = false;  // to narrow the visible ranges
+  // This is a split's second pass over the inputs. It may read them before the first has ended, and goes from the last
+  // tile to the first to find them in the cache.
+  bool rereads = false;
+  // Lanes take their places in groups, which are aligned alike in all the operands of that pass.
+  bool folds_groups = false;
+  bool emits_groups = false;
+  bool clips = false;        // some Staging does
+  bool scans_mask = false;   // to narrow the visible ranges
+  bool shares_mask = false;  // all rows of a tile have the same
+  int x_evict = 0;
+  int x_prefetch = 0;
   int blocks = 0;
   int shared_bytes = 0;
   int states_offset = 0;

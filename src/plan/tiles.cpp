@@ -50,12 +50,12 @@ void bind_operands(TilePlan& plan, const RowProblem& problem) {
   plan.states_in = static_cast<int>(std::min<std::int64_t>(problem.states_in, std::numeric_limits<int>::max()));
 }
 
-// Room for two rounds of states between warps, and one from each block of a cluster.
+// Room for each row's state from each of its warps, and from each block of a cluster.
 void reserve_states(TilePlan& plan, const RowProblem& problem) {
   const ThreadMap& map = plan.map;
   const int between_warps = map.warp_lane_bits < map.lane_bits ? map.threads >> map.warp_lane_bits : 0;
   const int states =
-      plan.parts == Parts::cluster ? 2 * between_warps + map.slots() * plan.grid[kAxis].divisor() : between_warps;
+      plan.parts == Parts::cluster ? between_warps + map.slots() * plan.grid[kAxis].divisor() : between_warps;
   plan.states_offset = kHeaderBytes;
   plan.shared_bytes =
       kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kChunkBytes);
@@ -66,6 +66,7 @@ void reserve_states(TilePlan& plan, const RowProblem& problem) {
 TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts parts) {
   TilePlan plan;
   plan.map = geometry.map;
+  plan.kernel = geometry.kernel;
   plan.parts = parts;
   cut_into_tiles(plan, problem, geometry);
   bind_operands(plan, problem);
@@ -75,7 +76,7 @@ TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts pa
 
 TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits) {
   TilePlan plan = plan_grid(problem, geometry, parts);
-  if (problem.lead() && problem.width > 0) plan_staging(plan, problem, geometry, limits);
+  if (plan.kernel != Kernel::direct && problem.width > 0) plan_staging(plan, problem, geometry, limits);
   return plan;
 }
 

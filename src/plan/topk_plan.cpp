@@ -9,42 +9,48 @@
 
 namespace sumexp::plan {
 
-PlanHints topk_fold_hints(const RowProblem& problem, const Selection& selection, const PlanHints& hints) {
+std::optional<RowPlan> plan_topk_fold(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
+                                      const PlanHints& hints) {
   constexpr std::int64_t kShortestPart = 256;
   constexpr std::int64_t kUsualPart = 1024;
+  constexpr std::int64_t kLongestOwnFold = 256 * kMaxThreads;
+  if (hints.strategy != Strategy::automatic) return RowPlan(problem, limits, hints);
   const std::int64_t most_parts = std::min<std::int64_t>(problem.width / kShortestPart, kMaxThreads);
-  if (hints.strategy != Strategy::automatic || problem.width < 4 * kUsualPart || most_parts < 2 * selection.k) {
-    return hints;
+  if (problem.width < knob("TOP_LONG", 8) * kUsualPart || most_parts < 2 * selection.k) {
+    return problem.width > kLongestOwnFold ? std::optional(RowPlan(problem, limits, hints)) : std::nullopt;
   }
   PlanHints many_parts = hints;
+  many_parts.as_large = knob("TOP_LARGE", 0) != 0;
   many_parts.strategy = Strategy::split;
   many_parts.parts =
       static_cast<int>(std::min(std::max(problem.width / knob("TOP_PART", kUsualPart), 4 * selection.k), most_parts));
-  return many_parts;
+  return RowPlan(problem, limits, many_parts);
 }
 
-TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection, const RowPlan& fold, void* states,
-                          const DeviceLimits& limits) {
+TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection, const std::optional<RowPlan>& fold,
+                          void* states, const DeviceLimits& limits) {
   SelectionPlan plan;
   plan.width = problem.width;
   plan.selection = selection;
   plan.batch = static_cast<int>(std::min<std::int64_t>(selection.k, kMaxThreads / 2));
-  plan.parts = static_cast<int>(fold.geometry().parts);
-  plan.part_places = FastDivisor(fold.geometry().extents[kAxis]);
+  plan.parts = fold ? static_cast<int>(fold->geometry().parts) : 0;
+  plan.part_places = fold ? fold->geometry().extents[kAxis] : static_cast<int>(problem.width);
   plan.floor_from_peaks = selection.k == plan.batch && plan.parts > 1 && 2 * plan.parts >= 3 * plan.batch;
-  plan.wide_keys = problem.accumulator == DType::float64 || problem.width > std::numeric_limits<std::uint32_t>::max();
+  plan.wide_keys = problem.accumulator == DType::float64 || problem.width > std::numeric_limits<std::int32_t>::max();
 
   // With twice as many lanes as places wanted, about 1.4 times as many places reach the floor.
-  const std::int64_t scanned = plan.floor_from_peaks ? selection.k * plan.part_places.divisor() : problem.width;
+  const std::int64_t fewest_lanes = std::min<std::int64_t>(knob("TOP_LANES", 2) * plan.batch, problem.width);
+  const std::int64_t scanned = plan.floor_from_peaks ? selection.k * plan.part_places : problem.width;
   const std::int64_t busy_threads = std::int64_t{limits.multiprocessors} * 1024;
-  const std::int64_t share = std::clamp<std::int64_t>(scanned * problem.rows.product() / busy_threads, 8, 64);
-  const std::int64_t fewest_lanes =
-      std::min<std::int64_t>(knob("TOP_LANES", 2) * plan.batch, std::max<std::int64_t>(problem.width, plan.batch));
+  const std::int64_t share = std::clamp<std::int64_t>(scanned * problem.rows.product() / busy_threads, kScanPack, 128);
   const int lanes =
-      static_cast<int>(std::clamp<std::int64_t>(power_above(std::max(fewest_lanes, scanned / share)), 2, kMaxThreads));
+      static_cast<int>(std::min<std::int64_t>(power_above(std::max(fewest_lanes, scanned / share)), kMaxThreads));
+  const int team = std::min(lanes, kWarp);
+  plan.team_bits = std::countr_zero(static_cast<unsigned>(team));
+  plan.pieces = FastDivisor(ceil_div(plan.part_places, team * kScanPack));
 
   RowProblem selecting = problem;
-  selecting.operands[kStatesIn] = fold.states_at(states, plan.parts);
+  if (fold) selecting.operands[kStatesIn] = fold->states_at(states, plan.parts);
   TilePlan tiles = plan_grid(selecting, whole_row_geometry(selecting, lanes), Parts::independent);
   plan.rows_offset = tiles.shared_bytes;
   plan.row_bytes = round_up(selection_keys(lanes) * (plan.wide_keys ? 16 : 8) + (lanes + 2) * 4, kChunkBytes);

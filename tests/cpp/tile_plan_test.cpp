@@ -54,7 +54,7 @@ class Generator {
     if (order.size() > 1 && below(3) == 0) std::swap(order[0], order[1]);
     const bool is_tidy = below(2) == 0;
     for (const Slot slot : {kScores, kFirst, kBias, kMask, kOut}) {
-      if (slot != kScores && below(4) < (slot == kOut ? 1 : 3)) continue;
+      if (slot != kScores && below(6) < (slot == kOut ? 1 : 5)) continue;
       if (!is_tidy && below(4) == 0) std::shuffle(order.begin(), order.end(), engine_);
       const DType own = slot == kMask ? DType::boolean : below(6) == 0 ? static_cast<DType>(below(4)) : dtype;
       problem.operands[slot] = operand(problem, slot, own, order, is_tidy);
@@ -64,9 +64,9 @@ class Generator {
   }
 
   PlanHints hints() {
-    if (below(2) == 0) return {};
+    if (below(2) == 0) return {.as_large = below(2) == 0};
     const auto maybe = [&](double most) { return below(2) == 0 ? 0 : static_cast<int>(up_to(most)); };
-    return {static_cast<Strategy>(below(4)), maybe(2048), maybe(1024), maybe(2000), maybe(100)};
+    return {static_cast<Strategy>(below(4)), maybe(2048), maybe(1024), maybe(2000), maybe(100), false, below(2) == 0};
   }
 
  private:
@@ -91,10 +91,35 @@ void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
   EXPECT_TRUE(plan.map.threads % kWarp == 0 && plan.map.threads <= kMaxThreads && plan.map.slots() >= 1);
   EXPECT_LE(plan.shared_bytes, limits.shared_bytes_per_block);
   const bool exchanges = plan.parts == Parts::cluster || plan.map.warp_lane_bits < plan.map.lane_bits;
+  const int share = ceil_div(plan.extents[kAxis], plan.map.lanes());
+  EXPECT_TRUE(plan.kernel == Kernel::lanes || share <= kMostHeld);
+  EXPECT_TRUE(plan.kernel != Kernel::narrow ||
+              (plan.map.lanes() == 1 && plan.map.threads <= kMaxNarrowThreads && plan.grid[kAxis].divisor() == 1));
+  EXPECT_TRUE(plan.kernel != Kernel::direct || (plan.rows <= plan.map.slots() && plan.grid_rank == kTileDims));
   EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots());
   EXPECT_TRUE(plan.parts != Parts::cluster || (limits.has_sm90_features && plan.grid[kAxis].divisor() <= kMaxCluster));
   for (const Staging& staging : plan.staging)
     EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);
+}
+
+std::intptr_t address_of(const TilePlan& plan, const std::byte* origin, int slot, const RowPosition& row,
+                         std::int64_t place) {
+  return number_of(origin) + place * plan.strides[kAxis][slot] + row.inner * plan.strides[kInner][slot] +
+         row.outer * plan.strides[kOuter][slot];
+}
+
+// Like Block::replay, for the direct kernel.
+std::int64_t replay_directly(const TilePlan& plan, int block, std::vector<std::intptr_t>& written) {
+  std::int64_t places = 0;
+  for (int thread = 0; thread < plan.map.threads; ++thread) {
+    const DirectRow row = locate_directly(plan, block, plan.map.slot_of(thread));
+    for (int place = plan.map.lane_of(thread); place < row.places && row.position.exists;
+         place += plan.map.lanes(), ++places) {
+      const std::int64_t in_row = std::int64_t{row.part} * plan.extents[kAxis] + place;
+      if (plan.has(kOut)) written.push_back(address_of(plan, plan.data[kOut], kOut, row.position, in_row));
+    }
+  }
+  return places;
 }
 
 // One block. Each staged byte holds the global address that it came from or is meant for.
@@ -112,7 +137,7 @@ class Block {
   // Returns how many places its lanes took or had hidden, and lists the elements of kOut that it wrote.
   std::int64_t replay(std::vector<std::intptr_t>& written) {
     for (int slot = 0; slot < kOut; ++slot) {
-      copy(slot, [&](std::intptr_t global, int shared) { shared_.at(shared) = global; });
+      copy<true>(slot, [&](std::intptr_t global, int shared) { shared_.at(shared) = global; });
     }
     std::int64_t places = 0;
     for (int thread = 0; thread < plan_.map.threads; ++thread) {
@@ -120,7 +145,9 @@ class Block {
         places += take_row(row, plan_.map.lane_of(thread));
       }
     }
-    copy(kOut, [&](std::intptr_t global, int shared) {
+    if (plan_.staging[kOut].method == CopyMethod::direct)
+      written.insert(written.end(), emitted_.begin(), emitted_.end());
+    copy<false>(kOut, [&](std::intptr_t global, int shared) {
       faults_ += shared_.at(shared) != global ? 1 : 0;
       written.push_back(global);
     });
@@ -129,66 +156,77 @@ class Block {
   }
 
  private:
-  template <class Move>
+  template <bool kLoads, class Move>
   void copy(int slot, Move move) {
     const Staging& staging = plan_.staging[slot];
     const Box& box = tile_.boxes[slot];
     const auto span = [&](const std::byte* global, int shared, int bytes, int alignment) {
-      faults_ += (number_of(global) | shared | bytes) % alignment != 0 ? 1 : 0;
-      faults_ += shared < staging.offset || shared + bytes > staging.offset + staging.bytes ? 1 : 0;
-      for (int i = 0; i < bytes; i += staging.element_bytes) move(number_of(global) + i, shared + i);
+      faults_ += (number_of(global) | shared | (kLoads ? 0 : bytes)) % alignment != 0 ? 1 : 0;
+      // A read fills the rest of its last chunk with zeros.
+      const int filled = round_up(bytes, alignment);
+      faults_ += shared < staging.offset || shared + filled > staging.offset + staging.bytes ? 1 : 0;
+      for (int i = 0; i < filled; i += staging.element_bytes) {
+        faults_ += kLoads && shared_.at(shared + i) != 0 ? 1 : 0;
+        move(i < bytes ? number_of(global) + i : -1, shared + i);
+      }
     };
-    const auto chunk = [&](const std::byte* global, int shared) { span(global, shared, kChunkBytes, kChunkBytes); };
+    const auto chunks = [&](const std::byte* global, int shared, int bytes) {
+      span(global, shared, bytes, kChunkBytes);
+    };
     const int threads = plan_.map.threads;
     for (int thread = 0; thread < threads; ++thread) {
-      if (staging.method == CopyMethod::bulk) {
-        for_each_bulk(
-            staging, box, ranges_.data(), thread, threads,
-            [&](const std::byte* global, int shared, int bytes) { span(global, shared, bytes, kChunkBytes); });
-      } else if (staging.method == CopyMethod::chunks) {
-        for_each_chunk(staging, box, ranges_.data(), thread, threads, chunk);
-      }
+      if (staging.method == CopyMethod::bulk)
+        for_each_bulk<kLoads>(staging, box, ranges_.data(), thread, threads, chunks);
+      if (staging.method == CopyMethod::chunks)
+        for_each_chunk<kLoads>(staging, box, ranges_.data(), thread, threads, chunks);
     }
     for (int index = 0; index < staging.loose_elements; ++index) {
-      const Element element = loose_element(staging, box, ranges_.data(), index);
+      const Element element = loose_element<kLoads>(staging, box, index);
       if (element.global != nullptr) span(element.global, element.shared, staging.element_bytes, staging.element_bytes);
     }
   }
 
   [[nodiscard]] int staged_at(int slot, const RowPosition& row, int place) const {
     const Staging& staging = plan_.staging[slot];
-    return row_address(staging, tile_.boxes[slot].origin, row) + place * staging.strides[kAxis];
+    return tile_.boxes[slot].origin + row_offset(staging, row) + place * staging.strides[kAxis];
   }
 
-  void visit_place(const RowPosition& row, int place, bool is_visible, bool starts_group) {
-    for (int slot = 0; slot < kPlaceSlots; ++slot) {
+  // Reads the operands from `first_slot` on, and writes kOut if it lies below `end_slot`.
+  void visit_place(const RowPosition& row, int place, int first_slot, int end_slot, bool starts_group) {
+    for (int slot = first_slot; slot < end_slot; ++slot) {
       if (!plan_.has(static_cast<Slot>(slot))) continue;
-      const std::intptr_t global = number_of(tile_.origins[slot]) + place * plan_.strides[kAxis][slot] +
-                                   row.inner * plan_.strides[kInner][slot] + row.outer * plan_.strides[kOuter][slot];
+      const std::intptr_t global = address_of(plan_, tile_.origins[slot], slot, row, place);
       const int shared = staged_at(slot, row, place);
       faults_ += starts_group && shared % (kGroup * plan_.staging[slot].element_bytes) != 0 ? 1 : 0;
-      faults_ += slot != kOut && is_visible && shared_.at(shared) != global ? 1 : 0;
-      if (slot == kOut) shared_.at(shared) = global;
+      faults_ += slot != kOut && shared_.at(shared) != global ? 1 : 0;
+      if (slot == kOut) emitted_.push_back(global);
+      if (slot == kOut && plan_.staging[kOut].bytes != 0) shared_.at(shared) = global;
     }
   }
 
-  int take_row(int row, int lane) {
-    const RowPosition position = position_of(plan_, tile_.extents, row);
-    if (!position.exists) return 0;
-    const Range range = ranges_.at(static_cast<std::size_t>(row) * plan_.range_stride);
+  int pass(const RowPosition& row, int lane, Range range, bool groups, int first_slot, int end_slot) {
     int places = 0;
-    const int phase = staged_at(kScores, position, 0) / plan_.staging[kScores].element_bytes;
-    for_each_pack<16>(plan_, lane, range, phase, [&]<int N>(std::integral_constant<int, N>, int first) {
+    const auto take = [&]<int N>(PackSize<N>, int first) {
       for (int i = 0; i < N; ++i, ++places) {
-        const int place = first + place_in_pack<N>(plan_.groups, plan_.map.lane_bits, i);
+        const int place = first + place_in_pack(groups, plan_.map.lane_bits, i);
         faults_ += place < range.begin || place >= range.end ? 1 : 0;
-        visit_place(position, place, true, plan_.groups && N >= kGroup && i % kGroup == 0);
+        visit_place(row, place, first_slot, end_slot, groups && N >= kGroup && i % kGroup == 0);
       }
-    });
-    for (int place = 0; place < tile_.extents[kAxis] && lane == 0; ++place) {
-      if (place >= range.begin && place < range.end) continue;
-      visit_place(position, place, false, false);
-      ++places;
+    };
+    const int phase = staged_at(kScores, row, 0) / plan_.staging[kScores].element_bytes;
+    groups ? for_each_pack_of_groups<16>(plan_.map.lane_bits, lane, range, phase, take)
+           : for_each_pack<16>(plan_.map.lane_bits, lane, range, take);
+    return places;
+  }
+
+  int take_row(int index, int lane) {
+    const RowPosition row = position_of(plan_, tile_.extents, index);
+    if (!row.exists) return 0;
+    const Range range = ranges_.at(static_cast<std::size_t>(index) * plan_.range_stride);
+    int places = pass(row, lane, range, plan_.folds_groups, 0, kOut);
+    pass(row, lane, range, plan_.emits_groups, 0, kPlaceSlots);
+    for (const Range hidden : {Range{0, range.begin}, Range{range.end, tile_.extents[kAxis]}}) {
+      places += pass(row, lane, hidden, plan_.emits_groups, kOut, kPlaceSlots);
     }
     return places;
   }
@@ -196,6 +234,7 @@ class Block {
   const TilePlan& plan_;
   Tile tile_{};
   std::vector<std::intptr_t> shared_;
+  std::vector<std::intptr_t> emitted_;
   std::vector<Range> ranges_;
   int faults_ = 0;
 };
@@ -217,8 +256,7 @@ TEST(TilePlan, TakesEachPlaceOnceAndWritesEachResultOnce) {
   for (int seed = 0; seed < 3000 && !HasFailure(); ++seed) {
     Generator generator(seed);
     const RowProblem problem = generator.problem(seed % 10 == 0 ? 2e5 : 1e4);
-    DeviceLimits limits = kDevices.at(generator.below(2) * generator.below(kDevices.size()));
-    if (generator.below(2) == 0) limits.multiprocessors = 1;  // so that small problems get the plans of large ones
+    const DeviceLimits& limits = kDevices.at(generator.below(2) * generator.below(kDevices.size()));
     const RowPlan row_plan(problem, limits, generator.hints());
     SCOPED_TRACE(testing::Message() << "seed " << seed << '\n' << row_plan.describe());
     std::vector<std::intptr_t> written;
@@ -227,7 +265,8 @@ TEST(TilePlan, TakesEachPlaceOnceAndWritesEachResultOnce) {
       if (plan.parts == Parts::of_states) return;
       std::int64_t places = 0;
       for (int block = 0; block < plan.blocks && !HasFailure(); ++block) {
-        places += Block(plan, block, generator).replay(written);
+        places += plan.kernel == Kernel::direct ? replay_directly(plan, block, written)
+                                                : Block(plan, block, generator).replay(written);
       }
       EXPECT_EQ(places, problem.width * problem.rows.product());
     });
@@ -253,7 +292,7 @@ TEST(TilePlan, StaysWithinEachDevicesLimitsAndItsScratch) {
     });
 
     const Selection selection{generator.up_to(static_cast<double>(problem.width))};
-    const RowPlan fold(problem, limits, topk_fold_hints(problem, selection, {}));
+    const std::optional<RowPlan> fold = plan_topk_fold(problem, selection, limits, {});
     const TopkLaunch top = plan_selection(problem, selection, fold, fake_address(16), limits);
     expect_within_limits(top.tiles, limits);
     EXPECT_GE(top.tiles.map.lanes(), top.selection.batch);

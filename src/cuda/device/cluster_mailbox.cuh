@@ -8,6 +8,8 @@
 #include <cuda/ptx>
 #endif
 
+#include "cuda/device/async_copy.cuh"
+
 namespace sumexp::gpu {
 
 // Lets each block of a cluster post values into all blocks' shared memory, once. Posting and not fetching needs no
@@ -39,8 +41,7 @@ class ClusterMailbox {
       auto* const barrier = static_cast<std::uint64_t*>(__cluster_map_shared_rank(&barrier_, block));
       for (int i = 0; i < N; ++i) ptx::st_async(remote + i, values[i], barrier);
     }
-    while (!ptx::mbarrier_try_wait_parity(&barrier_, 0)) {
-    }
+    await_phase(&barrier_, 0);
   }
 #else
   // No plan for an older chip has a cluster.

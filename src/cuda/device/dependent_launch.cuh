@@ -2,14 +2,27 @@
 
 #include <cuda_runtime.h>
 
+// On sm_90 a kernel may start while the one before it in the stream still runs.
 namespace sumexp::gpu {
 
-// Lets the next kernel's launch overlap this one, then waits until earlier kernels' writes are visible.
-__device__ inline void await_previous_kernel() {
+// Waits until earlier kernels' writes are visible.
+__device__ inline void await_earlier_writes() {
 #if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
 #endif
+}
+
+// The next kernel may start once every block has called this.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// In this order, a next kernel knows as it starts that whatever came before this one has ended.
+__device__ inline void await_previous_kernel() {
+  await_earlier_writes();
+  admit_next_kernel();
 }
 
 }  // namespace sumexp::gpu

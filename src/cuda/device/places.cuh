@@ -1,112 +1,74 @@
 #pragma once
 
-#include <type_traits>
-
-#include "core/convert.hpp"
-#include "cuda/device/box_copy.cuh"
+#include "cuda/device/variant.cuh"
+#include "cuda/tile_arguments.hpp"
 #include "ops/state.hpp"
+#include "plan/tile_index.hpp"
 
+// Applies an operation to a pack of places that one thread holds.
 namespace sumexp::gpu {
 
-// In place of a storage type: a kernel that takes every dtype and score option, and chooses among them by branches
-// that are uniform and taken once for a whole pack of places.
-struct General {};
-
-// What a kernel knows when it is compiled. With a storage type, all arrays of places have it, and no option is set.
-template <class OpType, class Accumulator, class StorageType>
-struct Variant {
-  using Op = OpType;
-  using T = Accumulator;
-  using Storage = StorageType;
-  static constexpr bool kGeneral = std::is_same_v<Storage, General>;
-
-  static constexpr bool may_have(Slot slot) {
-    switch (slot) {
-      case kScores: return Op::kPeaks > 0 || (kGeneral && Op::kEmits);
-      case kFirst: return Op::kOperands >= 1;
-      case kSecond: return Op::kOperands >= 2;
-      case kOut: return Op::kEmits;
-      case kTemperature: return kGeneral;
-      case kBias:
-      case kMask:
-      case kLengths:
-      case kQuery: return kGeneral && Op::kHasMasks;
-      case kTarget: return Op::kHasTarget;
-      case kUpstream: return Op::kHasUpstream;
-      case kSecondUpstream:
-      case kSecondResult: return Op::kResults == 2;
-      case kResult: return Op::kResults >= 1;
-      default: return true;
-    }
-  }
-
-  // Whether a launch that reads places has this input.
-  __device__ __forceinline__ static bool reads(const plan::TilePlan& plan, Slot slot) {
-    return may_have(slot) && (!kGeneral || (slot == kScores && Op::kPeaks > 0) || plan.has(slot));
-  }
-
-  template <class Visitor>
-  __device__ __forceinline__ static void visit_storage(DType dtype, Visitor&& visitor) {
-    if constexpr (kGeneral) {
-      visit_floating(dtype, visitor);
-    } else {
-      visitor(Storage{});
-    }
-  }
-};
-
-// The bits of a mask element that are zero only if the element is: all but a float's sign.
+// A float's sign bit does not make it non-zero.
 template <class Word>
-__device__ __forceinline__ Word value_bits(DType dtype) {
-  return sizeof(Word) > 1 && is_floating(dtype) ? static_cast<Word>(~Word{0}) >> 1 : static_cast<Word>(~Word{0});
+__device__ __forceinline__ bool mask_hides(Word word, DType dtype) {
+  if constexpr (sizeof(Word) == 1) return word == 0;
+  return static_cast<Word>(word << (is_floating(dtype) ? 1 : 0)) == 0;
 }
 
-// Loads and scores N places. `fetch(Stored{}, slot, keep)` calls `keep(i, value)` with each one's element of an
+// Loads and scores the places. `fetch(Stored{}, slot, keep)` calls `keep(i, value)` with each one's element of an
 // operand.
 template <class Variant, int N, class Fetch, class T = typename Variant::T>
-__device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const plan::TilePlan& plan, bool caps,
-                                            const ops::Scaling<T>& scaling, const ops::Constants<T>& constants,
-                                            Fetch&& fetch) {
-  const auto load = [&](Slot slot, auto&& keep) {
-    Variant::visit_storage(plan.dtypes[slot], [&](auto stored) {
-      fetch(stored, slot, [&](int i, auto value) { keep(places[i], convert<T>(value)); });
-    });
+__device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const TileArguments<T>& arguments,
+                                            const ops::Scaling<T>& scaling, Fetch&& fetch) {
+  const plan::TilePlan& plan = arguments.plan;
+  const auto load = [&]<Slot kSlot>(std::integral_constant<Slot, kSlot>, auto&& keep) {
+    if constexpr (Variant::may_have(kSlot)) {
+      if (!Variant::reads(plan, kSlot)) return;
+      Variant::template visit_storage<kSlot>(
+          plan, [&](auto stored) { fetch(stored, kSlot, [&](int i, auto value) { keep(places[i], value); }); });
+    }
   };
-  if (Variant::reads(plan, kScores)) load(kScores, [](auto& place, T value) { place.key = value; });
-  if (Variant::reads(plan, kFirst)) load(kFirst, [](auto& place, T value) { place.first = value; });
-  if (Variant::reads(plan, kSecond)) load(kSecond, [](auto& place, T value) { place.second = value; });
-  if (Variant::kGeneral && Variant::may_have(kScores) && caps) {
+  load(std::integral_constant<Slot, kScores>{}, [](auto& place, auto value) { place.key = convert<T>(value); });
+  load(std::integral_constant<Slot, kFirst>{}, [](auto& place, auto value) { place.first = convert<T>(value); });
+  load(std::integral_constant<Slot, kSecond>{}, [](auto& place, auto value) { place.second = convert<T>(value); });
+  if (Variant::kGeneral && Variant::may_have(kScores) && arguments.caps) {
 #pragma unroll
-    for (auto& place : places) ops::cap(place, constants);
+    for (auto& place : places) ops::cap(place, arguments.constants);
   }
-  if (Variant::reads(plan, kBias)) {
-    load(kBias, [&](auto& place, T bias) { ops::score_with_bias(place, scaling, bias); });
-  } else {
+  if (!Variant::reads(plan, kBias)) {
 #pragma unroll
     for (auto& place : places) ops::score<typename Variant::Op>(place, scaling);
   }
-  if (Variant::reads(plan, kMask)) {
-    visit_word(plan.staging[kMask].element_bytes, [&]<class Word>(Word) {
-      const Word bits = value_bits<Word>(plan.dtypes[kMask]);
-      fetch(Word{}, kMask, [&](int i, Word word) { ops::hide(places[i], (word & bits) == 0); });
-    });
-  }
+  load(std::integral_constant<Slot, kBias>{},
+       [&](auto& place, auto bias) { ops::score_with_bias(place, scaling, convert<T>(bias)); });
+  load(std::integral_constant<Slot, kMask>{},
+       [&](auto& place, auto word) { ops::hide(place, mask_hides(word, plan.dtypes[kMask])); });
 }
 
-// Raises the state's peaks to cover the places, and adds them. Their own sum comes first, to keep the running one
-// short.
-template <class Op, class T, int N>
+// Leaves a place out of the fold, for one that only fills a pack.
+template <class Op, class T>
+__device__ __forceinline__ void leave_out(ops::Place<T>& place, bool is_out) {
+  ops::hide(place, is_out);
+  if (Op::kPeaks == 2 && is_out) place.first = place.key;
+}
+
+// Adds the places to a state, or with `kFresh` to an empty one, and leaves them weighed under its peaks.
+// Their own sum comes first, to keep the running one short.
+template <bool kFresh = false, class Op, class T, int N>
 __device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
                                             const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
+  if constexpr (kFresh) state = ops::State<Op, T>::empty();
   if constexpr (Op::kPeaks > 0) {
     T peaks[Op::kPeaks];
+#pragma unroll
     for (int p = 0; p < Op::kPeaks; ++p) {
       peaks[p] = state.peaks()[p];
 #pragma unroll
       for (const auto& place : places) peaks[p] = ops::max(peaks[p], ops::key_of(place, p));
       peaks[p] = ops::finite_peak(peaks[p]);
+      if constexpr (kFresh) state.peaks()[p] = peaks[p];
     }
-    ops::raise_peaks(state, peaks, scaling);
+    if constexpr (!kFresh) ops::raise_peaks(state, peaks, scaling);
   }
   T sums[Op::kSums];
   for (T& sum : sums) sum = T(-0.0);  // the one zero that the compiler may leave out of an addition
@@ -115,7 +77,27 @@ __device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place
     ops::weigh(place, state, scaling);
     Op::fold(sums, place, constants);
   }
-  for (int i = 0; i < Op::kSums; ++i) state.sums()[i] += sums[i];
+  for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = kFresh ? sums[i] : state.sums()[i] + sums[i];
+}
+
+// For an operation that picks, keeps the key of the target if it is one of the places.
+template <class Op, class T, int N>
+__device__ __forceinline__ void pick_among(ops::State<Op, T>& state, const ops::Place<T> (&places)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (Op::kPicks && places[i].is_target) ops::pick(state, places[i].key);
+  }
+}
+
+template <class Row, class Op, class T, int N>
+__device__ __forceinline__ void emit_places(T (&values)[N], ops::Place<T> (&places)[N], const Row& row,
+                                            const ops::State<Op, T>& state, const ops::Scaling<T>& scaling,
+                                            const ops::Constants<T>& constants) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    ops::weigh(places[i], state, scaling);
+    values[i] = ops::emit_or_hide<Op>(row, places[i], constants);
+  }
 }
 
 }  // namespace sumexp::gpu

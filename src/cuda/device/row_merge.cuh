@@ -3,89 +3,132 @@
 #include <cuda_runtime.h>
 
 #include "cuda/device/cluster_mailbox.cuh"
-#include "ops/state.hpp"
-#include "plan/tile_plan.hpp"
+#include "cuda/device/tile_row.cuh"
 
 namespace sumexp::gpu {
 
-// Merges the states of the threads that share a row, so that each ends with the row's.
+// Merges the states of the threads that share a row, so that each ends with the row's. Peaks are agreed on first, so
+// that each state is rescaled only once.
 template <class Op, class T>
 class RowMerger {
  public:
   using State = ops::State<Op, T>;
 
-  __device__ RowMerger(const plan::ThreadMap& map, int lane, int slot, const ops::Scaling<T>& scaling)
-      : map_(map), lane_(lane), slot_(slot), scaling_(scaling) {}
+  __device__ RowMerger(const plan::TilePlan& plan, int lane, int slot, const ops::Scaling<T>& scaling)
+      : plan_(plan), map_(plan.map), lane_(lane), slot_(slot), scaling_(scaling) {}
 
-  // This thread's share of `count` states, where `fetch(i)` gives one.
-  template <class Fetch>
-  __device__ __forceinline__ State gather(int count, int lane, int lanes, Fetch&& fetch) const {
+  // One thread calls this, and a block-wide barrier follows.
+  __device__ static void prepare(const plan::TilePlan& plan, ClusterMailbox& mailbox) {
+    if (plan.parts != plan::Parts::cluster) return;
+    mailbox.expect(plan.grid[plan::kAxis].divisor() * plan.map.slots() * sizeof(State));
+  }
+
+  // This lane's share of a row's states in kStatesIn.
+  template <class Values>
+  __device__ __forceinline__ State gather(const Values& values, int count) const {
+    constexpr int kInFlight = 4;
     State state = State::empty();
-    if (lane < count) state = fetch(lane);
     SUMEXP_NO_UNROLL
-    for (int i = lane + lanes; i < count; i += lanes) ops::merge(state, fetch(i), scaling_);
+    for (int first = lane_; first < count; first += kInFlight * map_.lanes()) {
+      State states[kInFlight + 1] = {state};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const unsigned index = first + i * map_.lanes();
+        states[i + 1] = index < count ? *values.template address<State>(kStatesIn, index) : State::empty();
+      }
+      state = merge_all<kInFlight + 1>(kInFlight + 1, [&](int i) { return states[i]; });
+    }
     return state;
   }
 
-  // The whole block calls this together. `buffer` has room for a state for each warp of each row.
-  __device__ __forceinline__ void across_lanes(State& state, State* buffer) const {
+  // The whole block calls this together.
+  __device__ __forceinline__ void across_lanes(State& state) const {
     if (map_.lane_bits == 0) return;
-    across_warp(state, map_.warp_lane_bits);
+    across_warp(state);
     if (map_.warp_lane_bits == map_.lane_bits) return;
-    if (warp_lane() == 0) buffer[(lane_ >> map_.warp_lane_bits) * map_.slots() + slot_] = state;
+    State* const posted = shared_at<State>(plan_.states_offset) + slot_;
+    if ((lane_ & ((1 << map_.warp_lane_bits) - 1)) == 0) posted[(lane_ >> map_.warp_lane_bits) * map_.slots()] = state;
     __syncthreads();
-    state = within_each_warp(map_.lane_bits - map_.warp_lane_bits, 1 << (map_.lane_bits - map_.warp_lane_bits),
-                             [&](int warp) { return buffer[warp * map_.slots() + slot_]; });
+    state = merge_posted(posted, 1 << (map_.lane_bits - map_.warp_lane_bits));
   }
 
-  // The whole cluster calls this together, after across_lanes. `buffer` is that one's, with as much room again, and
-  // then a state for each row of each block.
-  __device__ __forceinline__ void across_cluster(State& state, int blocks, State* buffer,
-                                                 ClusterMailbox& mailbox) const {
-    const int warp_states = map_.warp_lane_bits < map_.lane_bits ? map_.threads >> map_.warp_lane_bits : 0;
-    State* const received = buffer + 2 * warp_states + slot_;
-    mailbox.exchange(state.fields, received[ClusterMailbox::own_block() * map_.slots()].fields, lane_, map_.lanes(),
+  // And the whole cluster this, if there is one.
+  __device__ __forceinline__ void across_lanes_and_blocks(State& state, ClusterMailbox& mailbox) const {
+    across_lanes(state);
+    if (plan_.parts != plan::Parts::cluster) return;
+    const int blocks = plan_.grid[plan::kAxis].divisor();
+    const int of_warps = map_.warp_lane_bits < map_.lane_bits ? map_.threads >> map_.warp_lane_bits : 0;
+    State* const posted = shared_at<State>(plan_.states_offset) + of_warps + slot_;
+    mailbox.exchange(state.fields, posted[ClusterMailbox::own_block() * map_.slots()].fields, lane_, map_.lanes(),
                      blocks);
-    const auto fetch = [&](int block) { return received[block * map_.slots()]; };
-    if (blocks <= 4 << map_.warp_lane_bits) {
-      state = within_each_warp(32 - __clz(blocks - 1), blocks, fetch);
-    } else {
-      state = gather(blocks, lane_, map_.lanes(), fetch);
-      across_lanes(state, buffer + warp_states);
-    }
+    state = merge_posted(posted, blocks);
   }
 
  private:
-  [[nodiscard]] __device__ int warp_lane() const { return lane_ & ((1 << map_.warp_lane_bits) - 1); }
+  static constexpr int kWarpBits = 5;
 
-  // Every warp merges all `count` states for itself, which needs no further barrier. 2^count_bits covers them.
-  template <class Fetch>
-  __device__ __forceinline__ State within_each_warp(int count_bits, int count, Fetch&& fetch) const {
-    const int bits = min(count_bits, map_.warp_lane_bits);
-    State state = gather(count, lane_ & ((1 << bits) - 1), 1 << bits, fetch);
-    across_warp(state, bits);
+  template <int kUnroll, class Fetch>
+  __device__ __forceinline__ State merge_all(int count, Fetch&& fetch) const {
+    State state = State::empty();
+#pragma unroll
+    for (int p = 0; p < Op::kPeaks; ++p) {
+#pragma unroll kUnroll
+      for (int i = 0; i < count; ++i) state.peaks()[p] = ops::max(state.peaks()[p], fetch(i).peaks()[p]);
+    }
+#pragma unroll kUnroll
+    for (int i = 0; i < count; ++i) {
+      State other = fetch(i);
+      ops::raise_peaks(other, state.peaks(), scaling_);
+      for (int s = 0; s < Op::kSums; ++s) state.sums()[s] += other.sums()[s];
+    }
     return state;
   }
 
-  // Agrees on the peaks first, so that each lane rescales only once.
-  __device__ __forceinline__ void across_warp(State& state, int bits) const {
-    const int first = 1 << map_.lane_shift;
-    const int end = first << bits;
+  // Every warp merges them for itself, which needs no further barrier.
+  __device__ __forceinline__ State merge_posted(const State* posted, int count) const {
+    const int pitch = map_.slots();
+    if (count == 2) return merge_all<2>(2, [&](int i) { return posted[i * pitch]; });
+    if (count == 4) return merge_all<4>(4, [&](int i) { return posted[i * pitch]; });
+    if (map_.warp_lane_bits < kWarpBits) return merge_all<4>(count, [&](int i) { return posted[i * pitch]; });
+    const int own = lane_ % plan::kWarp;
+    State state = own < count ? posted[own * pitch] : State::empty();
+    across<true>(state);
+    return state;
+  }
+
+  __device__ __forceinline__ void across_warp(State& state) const {
+    if (map_.warp_lane_bits == kWarpBits) return across<true>(state);
+    if (map_.warp_lane_bits > 0) across<false>(state);
+  }
+
+  template <bool kWholeWarp>
+  __device__ __forceinline__ void across(State& state) const {
+    const auto for_each_distance = [&](auto&& exchange) {
+      if constexpr (kWholeWarp) {
+#pragma unroll
+        for (int distance = 1; distance < plan::kWarp; distance *= 2) exchange(distance);
+      } else {
+        int distance = 1 << map_.lane_shift;
+        SUMEXP_NO_UNROLL
+        do {
+          exchange(distance);
+        } while ((distance *= 2) < 1 << (map_.lane_shift + map_.warp_lane_bits));
+      }
+    };
     if constexpr (Op::kPeaks > 0) {
       T peaks[Op::kPeaks];
       for (int i = 0; i < Op::kPeaks; ++i) peaks[i] = state.peaks()[i];
-      SUMEXP_NO_UNROLL
-      for (int distance = first; distance < end; distance *= 2) {
+      for_each_distance([&](int distance) {
         for (T& peak : peaks) peak = ops::max(peak, __shfl_xor_sync(~0U, peak, distance));
-      }
+      });
       ops::raise_peaks(state, peaks, scaling_);
     }
-    SUMEXP_NO_UNROLL
-    for (int distance = first; distance < end; distance *= 2) {
+    for_each_distance([&](int distance) {
       for (int i = 0; i < Op::kSums; ++i) state.sums()[i] += __shfl_xor_sync(~0U, state.sums()[i], distance);
-    }
+    });
   }
 
+  const plan::TilePlan& plan_;
   const plan::ThreadMap& map_;
   int lane_;
   int slot_;

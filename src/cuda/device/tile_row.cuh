@@ -1,8 +1,6 @@
 #pragma once
 
 #include "cuda/device/places.cuh"
-#include "cuda/tile_arguments.hpp"
-#include "plan/tile_index.hpp"
 
 namespace sumexp::gpu {
 
@@ -14,29 +12,122 @@ __device__ __forceinline__ void locate_tile(const plan::TilePlan& plan, plan::Ti
   }
 }
 
-// The values that a row of a tile has in global memory, one in each slot.
+// Where a row of a tile has its elements in global memory.
 template <class Variant>
 struct RowValues {
   const plan::TilePlan& plan;
   std::byte* const* origins;
   plan::RowPosition position;
+  int parts_on = 0;  // from the origins
 
   [[nodiscard]] __device__ __forceinline__ bool has(Slot slot) const {
     return Variant::may_have(slot) && plan.has(slot);
   }
   [[nodiscard]] __device__ __forceinline__ std::int64_t offset(Slot slot) const {
-    return reinterpret_cast<std::intptr_t>(origins[slot]) + position.inner * plan.strides[plan::kInner][slot] +
-           position.outer * plan.strides[plan::kOuter][slot];
+    // Unsigned factors multiply with fewer instructions.
+    const auto times = [](int index, std::int64_t stride) { return static_cast<unsigned>(index) * stride; };
+    const bool has_axis = slot < kPlaceSlots || slot >= kStatesIn;
+    return reinterpret_cast<std::intptr_t>(origins[slot]) + times(position.inner, plan.strides[plan::kInner][slot]) +
+           times(position.outer, plan.strides[plan::kOuter][slot]) +
+           (has_axis ? times(parts_on, plan.grid_strides[plan::kAxis][slot]) : 0);
   }
-  [[nodiscard]] __device__ __forceinline__ std::byte* address(Slot slot, std::int64_t along_axis = 0) const {
-    auto* const pointer = reinterpret_cast<std::byte*>(offset(slot) + along_axis * plan.strides[plan::kAxis][slot]);
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
+  template <class Value = std::byte, class Index = unsigned>
+  [[nodiscard]] __device__ __forceinline__ Value* address(Slot slot, Index along_axis = 0) const {
+    return as_global<Value>(reinterpret_cast<std::byte*>(offset(slot) + along_axis * plan.strides[plan::kAxis][slot]));
+  }
+  [[nodiscard]] __device__ __forceinline__ std::int64_t lane_step(Slot slot) const {
+    return plan.strides[plan::kAxis][slot] * plan.map.lanes();
   }
   template <class Value>
   [[nodiscard]] __device__ __forceinline__ Value load(Slot slot) const {
     return load_as<Value>(address(slot), plan.dtypes[slot], 0);
   }
 };
+
+// Writes the first `count` of a lane's values, from `place` on, straight to global memory.
+template <class Variant, class T, int N>
+__device__ __forceinline__ void store_directly(const RowValues<Variant>& row, unsigned place, const T (&values)[N],
+                                               int count) {
+  Variant::template visit_storage<kOut>(row.plan, [&]<class Stored>(Stored) {
+    std::byte* address = row.address(kOut, place);
+#pragma unroll
+    for (int i = 0; i < N; ++i, address += row.lane_step(kOut)) {
+      if (i < count) *as_global<Stored>(address) = convert<Stored>(values[i]);
+    }
+  });
+}
+
+// A row of a tile, with what it has besides its places.
+template <class Variant>
+struct TileRow {
+  using Op = typename Variant::Op;
+  using T = typename Variant::T;
+  using State = ops::State<Op, T>;
+
+  // `constants` come from call_constants.
+  __device__ __forceinline__ TileRow(const RowValues<Variant>& values, const RowSettings& settings,
+                                     const ops::Constants<T>& constants)
+      : values(values),
+        extent(ops::read_extent(values, settings)),
+        inputs(ops::read_inputs(values, extent, settings, constants)) {}
+
+  // Of a part with so many places from `first` on: how many come before the row's length.
+  [[nodiscard]] __device__ __forceinline__ int places_kept(std::int64_t first, int places) const {
+    if (!values.position.exists || extent.ignored) return 0;
+    if constexpr (!Variant::may_have(kLengths)) return places;
+    return static_cast<int>(max(min(extent.length - first, std::int64_t{places}), std::int64_t{0}));
+  }
+
+  // And which of them is the target, or -1.
+  [[nodiscard]] __device__ __forceinline__ int target_among(std::int64_t first, int places) const {
+    const std::int64_t target = extent.target - first;
+    return Op::kHasTarget && target >= 0 && target < places ? static_cast<int>(target) : -1;
+  }
+
+  // Hands the row's state on, or finishes it and calls `emit(finished)` if there is anything to emit.
+  // One of the threads that share the row `writes` what there is one of: a state for each part, or results.
+  template <class Emit>
+  __device__ __forceinline__ void conclude(const State& state, const ops::Constants<T>& constants, bool writes,
+                                           int part, Emit&& emit) const {
+    const plan::TilePlan& plan = values.plan;
+    if (plan.has(kStatesOut)) {
+      if (writes && (plan.parts != plan::Parts::cluster || part == 0))
+        *values.template address<State>(kStatesOut) = state;
+      return;
+    }
+    const auto finished = Op::finish(state, inputs, constants);
+    if constexpr (Op::kResults > 0) {
+#pragma unroll
+      for (int i = 0; i < Op::kResults; ++i) {
+        const auto slot = static_cast<Slot>(kResult + i);
+        if (!writes || part != 0 || !plan.has(slot)) continue;
+        store_floating(values.address(slot), plan.dtypes[slot], 0, extent.ignored ? T(0) : finished.results[i]);
+      }
+    }
+    if constexpr (Op::kEmits) {
+      if (plan.has(kOut)) emit(finished);
+    }
+  }
+
+  RowValues<Variant> values;
+  ops::RowExtent extent;
+  ops::RowInputs<T> inputs;
+};
+
+// The next two read what earlier kernels may have written.
+
+template <class Op, class T>
+__device__ __forceinline__ bool has_nothing_to_do(const TileArguments<T>& arguments) {
+  return Op::kHasTarget && arguments.settings.skip_if_unit_upstream &&
+         load_as<T>(arguments.plan.data[kUpstream], arguments.plan.dtypes[kUpstream], 0) ==
+             arguments.settings.unit_upstream;
+}
+
+template <class Op, class T>
+__device__ __forceinline__ ops::Constants<T> call_constants(const TileArguments<T>& arguments) {
+  ops::Constants<T> constants = arguments.constants;
+  if constexpr (Op::kHasUpstream) constants.factor = ops::divided_factor(constants.factor, arguments.settings);
+  return constants;
+}
 
 }  // namespace sumexp::gpu

@@ -19,6 +19,11 @@ std::vector<Backend> every_plan() {
           {"cuda_block_one_row", cuda(), {.strategy = block, .threads = 256, .lanes = 256, .rows = 1}},
           {"cuda_cluster", cuda(), {.strategy = cluster, .parts = 4}},
           {"cuda_split", cuda(), {.strategy = split, .parts = 3}},
+          {"cuda_staged", cuda(), {.as_large = true}},
+          {"cuda_staged_lanes", cuda(), {.lanes = 64, .as_large = true}},
+          {"cuda_staged_cluster", cuda(), {.strategy = cluster, .parts = 4, .as_large = true}},
+          {"cuda_staged_split", cuda(), {.strategy = split, .parts = 3, .as_large = true}},
+          {"cuda_staged_portable", cuda(), {.portable = true, .as_large = true}},
           {"cuda_portable", cuda(), {.portable = true}},
           {"cuda_portable_split", cuda(), {.strategy = split, .parts = 5, .portable = true}}};
 }
@@ -29,7 +34,7 @@ std::ostream& operator<<(std::ostream& stream, const PlanHints& hints) {
   constexpr std::array kStrategies{"automatic", "block", "cluster", "split"};
   return stream << kStrategies.at(static_cast<std::size_t>(hints.strategy)) << " threads=" << hints.threads
                 << " lanes=" << hints.lanes << " rows=" << hints.rows << " parts=" << hints.parts
-                << (hints.portable ? " portable" : "");
+                << (hints.portable ? " portable" : "") << (hints.as_large ? " as large" : "");
 }
 
 double setting(const char* name, double otherwise) {

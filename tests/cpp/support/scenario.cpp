@@ -47,14 +47,19 @@ Values Scenario::values(std::int64_t count, const std::function<double()>& make)
 }
 
 PlanHints Scenario::random_hints() {
-  if (chance(0.35)) return {.portable = chance(0.25)};
+  if (chance(0.35)) return {.portable = chance(0.25), .as_large = chance(0.7)};
   const auto maybe = [&](std::int64_t most) {
     if (chance(0.5)) return 0;
     const auto value = static_cast<unsigned>(log_uniform(1, most));
     return static_cast<int>(chance(0.7) ? std::bit_floor(value) : value);
   };
-  return {
-      static_cast<PlanHints::Strategy>(integer(0, 3)), maybe(2000), maybe(1500), maybe(300), maybe(40), chance(0.3)};
+  return {static_cast<PlanHints::Strategy>(integer(0, 3)),
+          maybe(2000),
+          maybe(1500),
+          maybe(300),
+          maybe(40),
+          chance(0.3),
+          chance(0.6)};
 }
 
 Dims Scenario::random_strides(const Dims& shape, bool may_broadcast) {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/row_problem.hpp"
+
+namespace sumexp::plan {
+
+// The options that a kernel is compiled for, as bits. Each kernel takes a scalar temperature.
+enum Feature : std::uint8_t {
+  kPlain = 0,
+  kSpans = 1,            // lengths, causal, and a temperature for each row
+  kMasked = 2 | kSpans,  // a mask of single bytes
+  kBiased = 4 | kSpans,  // a bias of the input's dtype
+  kAnything = 0xff,      // every option and dtype
+};
+
+// What a problem asks of a kernel.
+struct KernelForm {
+  DType accumulator;
+  DType input;
+  DType output;
+  unsigned features;
+
+  [[nodiscard]] bool needs_only(unsigned offered) const { return input == output && (features & ~offered) == 0; }
+};
+
+inline KernelForm form_of(const RowProblem& problem) {
+  const RowSettings& settings = problem.settings;
+  const DType input = problem.lead().dtype;
+  unsigned features = kPlain;
+  if (problem[kTemperature] || problem[kLengths] || settings.causal || settings.length < problem.width)
+    features |= kSpans;
+  if (problem[kMask]) features |= size_of(problem[kMask].dtype) == 1 ? kMasked : kAnything;
+  if (problem[kBias]) features |= kBiased;
+  for (const Slot slot : {kFirst, kSecond, kBias}) {
+    if (problem[slot] && problem[slot].dtype != input) features = kAnything;
+  }
+  if (settings.softcap != 0 || (problem.accumulator == DType::float64) != (input == DType::float64))
+    features = kAnything;
+  return {problem.accumulator, input, problem[kOut] ? problem[kOut].dtype : input, features};
+}
+
+}  // namespace sumexp::plan
