@@ -80,6 +80,7 @@ void read_scores(RowCall& call, const SoftmaxOptions& options) {
   if (options.bias) {
     if (options.bias->dtype() == DType::boolean) fail(ErrorKind::type, "bias is bool: pass it as mask= to hide places");
     call.read_places(kBias, call.floating(*options.bias), "bias");
+    call.settings().biased = true;
   }
   if (options.mask) call.read_places(kMask, *options.mask, "mask");
   if (options.lengths) read_lengths(call, *options.lengths);

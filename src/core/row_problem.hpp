@@ -62,6 +62,7 @@ struct RowSettings {
   std::int64_t length = 0;         // places that a row keeps at most
   std::int64_t causal_length = 0;  // what query 0 keeps; each later query keeps one more
   bool causal = false;
+  bool biased = false;         // the scores have a bias, even in a pass that reads only their states
   bool empty_is_zero = false;  // a row with nothing to sum gives zeros, not NaN
 
   std::int64_t ignore_index = 0;

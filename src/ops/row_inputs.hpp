@@ -53,7 +53,7 @@ template <class V>
 SUMEXP_INLINE Constants<V> constants_for(const RowProblem& problem) {
   const RowSettings& settings = problem.settings;
   const double softcap = min(max(settings.softcap, kTiny<V>), 1 / kTiny<V>);
-  return {scaling_for<V>(settings.temperature, settings.sign, static_cast<bool>(problem.operands[kBias])),
+  return {scaling_for<V>(settings.temperature, settings.sign, settings.biased),
           constant<V>(settings.sign),
           constant<V>(softcap),
           constant<V>(1 / softcap),
@@ -117,7 +117,7 @@ SUMEXP_INLINE RowInputs<T> read_inputs(const Row& row, const RowExtent& extent, 
                                        const Constants<T>& constants) {
   RowInputs<T> inputs{constants.scaling, 1, constants.factor, 0};
   if (row.has(kTemperature)) {
-    inputs.scaling = scaling_for<T>(row.template load<T>(kTemperature), constants.sign, row.has(kBias));
+    inputs.scaling = scaling_for<T>(row.template load<T>(kTemperature), constants.sign, settings.biased);
   }
   if (row.has(kTarget)) {
     const std::int64_t target = extent.target + settings.first_class;

@@ -46,13 +46,14 @@ bool has_few_row_dimensions(const RowProblem& problem) {
 
 Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
   const KernelForm form = form_of(problem);
-  const int64_t direct_places = int64_t{limits.multiprocessors} * knob("DIRECT", 16) << 10;
+  const int64_t direct_places = int64_t{limits.multiprocessors} * knob("DIRECT", 8) << 10;
   if (!hints.as_large && problem.width * problem.rows.product() <= direct_places && form.needs_only(kSpans) &&
       has_few_row_dimensions(problem)) {
     return Kernel::direct;
   }
   const bool is_whole = hints.lanes <= 1 && hints.strategy <= Strategy::block && !problem[kStatesIn];
-  return problem.width > 0 && problem.width <= knob("NARROW", kMostHeld) && form.needs_only(kPlain) && is_whole
+  return problem.width > 0 && problem.width <= knob("NARROW", kMostHeld) && form.needs_only(kPlain) &&
+                 form.accumulator == DType::float32 && is_whole
              ? Kernel::narrow
              : Kernel::lanes;
 }
@@ -88,13 +89,10 @@ class Chooser {
     geometry_.kernel = choose_kernel(problem, limits, hints);
     geometry_.columns = has_adjacent_rows(problem);
     place_bytes_ = place_bytes(problem, !geometry_.columns && width_ >= kLongRow);
-    // A thread's set-up and merges cost as much as 40 places, so it takes as many as leave shared memory room for
-    // enough warps. A small problem is spread more thinly, so that it keeps every multiprocessor busy.
-    const int64_t full_share =
-        is_direct() ? knob("DIRECT_SHARE", 16) : std::clamp(knob("THREAD_BYTES", 256) / place_bytes_, 8, 128);
-    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", 512);
-    share_ = hints.as_large ? full_share
-                            : std::clamp<int64_t>(width_ * rows_ / busy_threads, knob("LEAST_SHARE", 8), full_share);
+    // A small problem is spread thinly, so that it keeps every multiprocessor busy.
+    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", is_direct() ? 256 : 512);
+    share_ = hints.as_large ? full_share()
+                            : std::clamp<int64_t>(width_ * rows_ / busy_threads, knob("LEAST_SHARE", 8), full_share());
     if (is_direct() && share_ > 8) share_ = round_up<int64_t>(share_, 8);
     least_rows_ = geometry_.columns ? least_columns() : 1;
   }
@@ -111,11 +109,24 @@ class Chooser {
 
   [[nodiscard]] bool is_direct() const { return geometry_.kernel == Kernel::direct; }
 
+  // A thread's set-up and merges cost as much as 40 places, which speaks for a large share. But the longer a tile
+  // takes, the longer memory idles at a launch's start and end. So the share is small where instructions are to spare.
+  [[nodiscard]] int64_t full_share() const {
+    if (is_direct()) return knob("DIRECT_SHARE", 16);
+    const bool emits_only = problem_[kOut] && !problem_[kTarget] && form_of(problem_).features == kPlain;
+    const bool merges_little = width_ <= (geometry_.columns ? 256 : element_bytes_ >= 4 ? 65536 : 8192);
+    const bool is_light = emits_only && merges_little && place_bytes_ == element_bytes_ && element_bytes_ < 8;
+    const int bytes = is_light ? 128 : problem_[kOut] || width_ < kLongRow ? 256 : 512;
+    return std::clamp(bytes * knob("SHARE4", 4) / 4 / place_bytes_, 8, 256);
+  }
+
   // Runs of 128 bytes suit memory best. Narrower ones keep a tall tile on chip.
   [[nodiscard]] int64_t least_columns() const {
     const int64_t blocks = limits_.has_sm90_features ? kMaxCluster : 1;
-    const int64_t roomy = blocks * std::min<int64_t>(knob("COLUMN_BLOCK", 32) << 10, most_bytes_);
-    int64_t columns = std::max(knob("RUN_BYTES", 128) / element_bytes_, 1);
+    const int64_t roomy = blocks * std::min<int64_t>(knob("COLUMN_BLOCK", 16) << 10, most_bytes_);
+    // An unaligned run touches one more sector, which matters less in a longer one.
+    const bool is_odd = problem_.lead().axis_stride * element_bytes_ % kChunkBytes != 0;
+    int64_t columns = std::max(knob("RUN_BYTES", is_odd ? 256 : 128) / element_bytes_, 1);
     const int64_t column_bytes = width_ * place_bytes_;
     if (is_direct() ? width_ > kMostHeld * kMaxThreads / columns
                     : columns * column_bytes > roomy && columns / 2 * column_bytes <= blocks * most_bytes_) {
@@ -134,8 +145,9 @@ class Chooser {
     if (wanted_parts == 1) return Strategy::block;
     // A cluster lies within one group of multiprocessors, so a few large ones leave most of the GPU idle.
     const bool is_underused = ceil_div(rows_, least_rows_) * kMaxCluster < limits_.multiprocessors / 2;
-    if (wanted_parts > (is_underused ? 2 * kMaxCluster : kMaxCluster) && (is_underused || !problem_[kOut]))
-      return Strategy::split;
+    if (is_underused && wanted_parts > 2 * kMaxCluster) return Strategy::split;
+    // With nothing to emit, blocks gain little by waiting for each other.
+    if (!problem_[kOut] && wanted_parts > (is_direct() ? kMaxCluster : 4)) return Strategy::split;
     return limits_.has_sm90_features ? Strategy::cluster : problem_[kOut] ? Strategy::block : Strategy::split;
   }
 
@@ -150,10 +162,11 @@ class Chooser {
     const int64_t most_places = is_direct() ? kMostHeld * kMaxThreads / slots
                                             : std::max<int64_t>(most_bytes_ / (least_rows_ * place_bytes_), 1);
     const int64_t fewest_parts = ceil_div(width_, most_places);
-    const int64_t wanted_places = std::max<int64_t>(share_ * knob("PART_THREADS", is_direct() ? 256 : 128) / slots, 1);
+    const int64_t wanted_places =
+        std::max<int64_t>(share_ * knob("PART_THREADS", problem_[kOut] || is_direct() ? 128 : 64) / slots, 1);
     // One block takes a somewhat longer row sooner than two do.
     const bool is_whole =
-        geometry_.kernel == Kernel::narrow || width_ <= wanted_places * knob("BLOCK_SLACK", is_direct() ? 4 : 1);
+        geometry_.kernel == Kernel::narrow || width_ <= wanted_places * knob("BLOCK_SLACK", is_direct() ? 8 : 5) / 4;
     int64_t parts = is_whole ? 1 : ceil_div(width_, wanted_places);
 
     Strategy strategy =
@@ -163,7 +176,8 @@ class Chooser {
       strategy = Strategy::split;
     }
     if (hints_.strategy != Strategy::automatic) parts = std::max<int64_t>(parts, 2);
-    if (strategy == Strategy::cluster) parts = power_above(parts);
+    // Other sizes of cluster leave more of a group of multiprocessors unused.
+    if (strategy == Strategy::cluster) parts = std::max<int64_t>(power_above(parts * 3 / 4), 2);
     if (strategy == Strategy::split && hints_.parts == 0) {
       const int64_t most_parts = most_split_parts();
       if (fewest_parts > most_parts && least_rows_ > 1) {
@@ -198,14 +212,13 @@ class Chooser {
     if (geometry_.kernel == Kernel::narrow) lanes = 1;
 
     int64_t threads = hints_.threads > 0 ? power_above(hints_.threads) : knob("THREADS", kFewestThreads);
+    if (hints_.threads == 0 && places >= kLongRow) threads = lanes * least_slots;
     threads = std::min(threads, lanes * power_above(tile_rows_));
     threads = std::clamp<int64_t>(std::max(threads, lanes * least_slots), kWarp,
                                   geometry_.kernel == Kernel::narrow ? kMaxNarrowThreads : kMaxThreads);
     const int64_t slots = threads / lanes;
     const int64_t most_rows = is_direct() ? slots : std::max(most_bytes_ / (places * place_bytes_), least_rows_);
-    int64_t rows =
-        slots * std::max<int64_t>(
-                    share_ * lanes / places / (geometry_.kernel == Kernel::narrow ? knob("NARROW_DIV", 2) : 1), 1);
+    int64_t rows = slots * std::max<int64_t>(share_ * lanes / places, 1);
     if (hints_.rows > 0) rows = hints_.rows;
     arrange(geometry_, problem_, threads, lanes, std::min(rows, most_rows));
   }

@@ -14,13 +14,23 @@ namespace {
 constexpr int kBanks = 32;
 constexpr int kBankBytes = 4;
 
-// The least pitch from `bytes` up that agrees with `global_stride` modulo 16, and puts the pieces of `piece` bytes
-// that a warp reads from successive runs into different banks.
-int pitch_for(int bytes, std::int64_t global_stride, int piece) {
+// What a warp reads at a time: a piece of so many bytes from each of some successive runs.
+struct WarpRead {
+  int piece = 0;
+  int runs = 1;
+};
+
+// The least pitch from `bytes` up that agrees with `global_stride` modulo 16, and puts the pieces into different banks.
+int pitch_for(int bytes, std::int64_t global_stride, WarpRead read) {
+  constexpr int kLine = kBanks * kBankBytes;
+  const int piece = std::max(read.piece, kChunkBytes);
+  const auto is_spread = [&](int pitch) {
+    if (read.runs == 1 || piece >= kLine) return true;
+    if (read.runs == 2 && piece < kLine / 2) return pitch % kLine >= piece && pitch % kLine <= kLine - piece;
+    return (pitch & (2 * piece - kChunkBytes)) == piece;
+  };
   int pitch = bytes + static_cast<int>((global_stride - bytes) & (kChunkBytes - 1));
-  piece = std::max(piece, kChunkBytes);
-  if (piece >= kBanks * kBankBytes) return pitch;
-  while ((pitch & (2 * piece - kChunkBytes)) != piece) pitch += kChunkBytes;
+  while (!is_spread(pitch)) pitch += kChunkBytes;
   return pitch;
 }
 
@@ -106,10 +116,9 @@ class Stager {
     for (int loop = 0; next < rank; ++loop, ++next) {
       const int d = dims[next];
       // Elements need no alignment, so an odd pitch spreads them over the banks at less cost.
-      staging.strides[d] =
-          staging.method == CopyMethod::elements && !plan_.folds_groups
-              ? staging.bytes | staging.element_bytes
-              : pitch_for(staging.bytes, stride(slot, d), loop == 0 ? warp_piece(staging) : kBanks * kBankBytes);
+      staging.strides[d] = staging.method == CopyMethod::elements && !plan_.folds_groups
+                               ? staging.bytes | staging.element_bytes
+                               : pitch_for(staging.bytes, stride(slot, d), loop == 0 ? warp_read(staging) : WarpRead{});
       staging.loops[loop] = {stride(slot, d), staging.strides[d],
                              d == kAxis    ? 0
                              : d == kInner ? 1
@@ -127,12 +136,10 @@ class Stager {
  private:
   [[nodiscard]] std::int64_t stride(Slot slot, int dim) const { return plan_.strides[dim][slot]; }
 
-  // The bytes of one run that a warp reads at a time.
-  [[nodiscard]] int warp_piece(const Staging& staging) const {
-    const int warp_lanes = 1 << plan_.map.warp_lane_bits;
-    return ((staging.run_dims >> kAxis & 1) != 0 ? warp_lanes * (plan_.folds_groups ? kGroup : 1)
-                                                 : kWarp / warp_lanes) *
-           staging.element_bytes;
+  [[nodiscard]] WarpRead warp_read(const Staging& staging) const {
+    const int lanes = 1 << plan_.map.warp_lane_bits;
+    if ((staging.run_dims >> kAxis & 1) == 0) return {kWarp / lanes * staging.element_bytes, lanes};
+    return {lanes * (plan_.folds_groups ? kGroup : 1) * staging.element_bytes, kWarp / lanes};
   }
 
   void choose_method(Staging& staging, int run_bytes) const {
@@ -207,17 +214,18 @@ Clip clip_for(const Staging& staging, const TilePlan& plan, bool columns) {
   return staging.run_dims == 1 << kAxis && varies(kInner) && varies(kOuter) ? Clip::within_runs : Clip::none;
 }
 
-// A warp's own writes are coalesced if it takes adjacent places or rows. They save a second buffer for a long row, or
-// the loose ends of many short runs.
+// A warp's own writes are coalesced if it takes adjacent places or rows. Whole lines leave sooner that way than through
+// a box. Shorter pieces still save a second buffer, or the loose ends of many short runs.
 bool is_better_emitted_directly(const TilePlan& plan, const Staging& out) {
   const bool columns = plan.map.lane_shift != 0 || (plan.map.lanes() == 1 && (out.run_dims & 1 << kAxis) == 0);
-  const int together = columns ? std::min(plan.map.slots(), plan.extents[kInner]) : plan.map.lanes();
-  const bool is_coalesced = std::min(together, kWarp) * out.element_bytes >= 32 &&
-                            std::abs(plan.strides[columns ? kInner : kAxis][kOut]) == out.element_bytes;
-  if (plan.kernel != Kernel::lanes || !is_coalesced || knob("DIRECT_OUT", 1) == 0) return false;
+  const int together = std::min(columns ? std::min(plan.map.slots(), plan.extents[kInner]) : plan.map.lanes(), kWarp);
+  const int piece = together * (plan.emits_groups ? kGroup : 1) * out.element_bytes;
+  const bool is_adjacent = std::abs(plan.strides[columns ? kInner : kAxis][kOut]) == out.element_bytes;
+  if (plan.kernel != Kernel::lanes || !is_adjacent || piece < 32) return false;
   const bool has_many_ends = out.loose_elements * 16 > plan.rows * plan.extents[kAxis];
-  // Sharing fails only where the two are aligned differently or differ in size.
-  return has_many_ends || (out.offset == 0 && (plan.rows == 1 || !plan.emits_groups)) || knob("DIRECT_OUT", 1) == 2;
+  const bool needs_own_buffer = out.offset == 0 && (plan.rows == 1 || !plan.emits_groups);
+  return has_many_ends || needs_own_buffer ||
+         piece >= (out.aligned ? knob("DIRECT_OUT", 128) : knob("DIRECT_ODD", 1000));
 }
 
 // Rows of a dense tile may start in the same banks. Lets the warps take them in turn, or returns true to pad them.
@@ -248,8 +256,6 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
   plan.folds_groups = plan.emits_groups || can_take_groups(plan, problem, lead, kOut);
   plan.shares_mask = plan.scans_mask && (plan.extents[kInner] == 1 || plan.strides[kInner][kMask] == 0) &&
                      (plan.extents[kOuter] == 1 || plan.strides[kOuter][kMask] == 0);
-  plan.x_evict = knob("XEVICT", 0);
-  plan.x_prefetch = knob("XPREFETCH", 0);
   const bool separate = plan.clips || resolve_bank_conflicts(plan, stager, lead);
   if (plan.clips) {
     plan.range_stride = geometry.columns ? 0 : 1;
@@ -273,8 +279,7 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
       }
     }
     if (slot == kOut && is_better_emitted_directly(plan, staging)) {
-      staging = {.element_bytes = staging.element_bytes, .method = CopyMethod::direct};
-      plan.emits_groups = false;
+      staging = {.lane_step = staging.lane_step, .element_bytes = staging.element_bytes, .method = CopyMethod::direct};
       continue;
     }
     if (staging.offset != 0) continue;

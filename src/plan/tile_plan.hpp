@@ -111,7 +111,8 @@ struct TilePlan {
   bool clips = false;        // some Staging does
   bool scans_mask = false;   // to narrow the visible ranges
   bool shares_mask = false;  // all rows of a tile have the same
-  int x_evict = 0;
+  // Those that may start while the previous kernel still runs. They have the L2 cache fetch their inputs meanwhile.
+  int early_blocks = 0;
   int x_prefetch = 0;
   int blocks = 0;
   int shared_bytes = 0;

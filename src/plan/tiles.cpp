@@ -6,10 +6,13 @@
 #include "core/fail.hpp"
 #include "core/layout.hpp"
 #include "ops/row_ops.hpp"
+#include "plan/knob.hpp"
 #include "plan/staging.hpp"
 
 namespace sumexp::plan {
 namespace {
+
+constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
 
 void cut_into_tiles(TilePlan& plan, const RowProblem& problem, const Geometry& geometry) {
   plan.grid_rank = std::max(problem.rows.size() + 1, kTileDims);
@@ -77,6 +80,13 @@ TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts pa
 TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits) {
   TilePlan plan = plan_grid(problem, geometry, parts);
   if (plan.kernel != Kernel::direct && problem.width > 0) plan_staging(plan, problem, geometry, limits);
+  const int resident =
+      std::min(limits.shared_bytes_per_multiprocessor / plan.shared_bytes, kResidentThreads / plan.map.threads);
+  if (limits.has_sm90_features && !plan.clips && !problem.settings.skip_if_unit_upstream) {
+    plan.early_blocks =
+        std::max(resident * knob("XEARLY", 4) / 4, knob("XEARLY", 4) > 0 ? 1 : 0) * limits.multiprocessors;
+  }
+  plan.x_prefetch = knob("XPREFETCH", 0);
   return plan;
 }
 

@@ -197,7 +197,11 @@ class Block {
       if (!plan_.has(static_cast<Slot>(slot))) continue;
       const std::intptr_t global = address_of(plan_, tile_.origins[slot], slot, row, place);
       const int shared = staged_at(slot, row, place);
-      faults_ += starts_group && shared % (kGroup * plan_.staging[slot].element_bytes) != 0 ? 1 : 0;
+      faults_ +=
+          starts_group &&
+                  (plan_.staging[slot].bytes == 0 ? global : shared) % (kGroup * plan_.staging[slot].element_bytes) != 0
+              ? 1
+              : 0;
       faults_ += slot != kOut && shared_.at(shared) != global ? 1 : 0;
       if (slot == kOut) emitted_.push_back(global);
       if (slot == kOut && plan_.staging[kOut].bytes != 0) shared_.at(shared) = global;

@@ -14,9 +14,7 @@ struct RowReader {
     std::int64_t stride;
   };
 
-  [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const {
-    return slot == kBias ? has_bias : (kSlotsRead >> slot & 1U) != 0 && of(slot).present;
-  }
+  [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return (kSlotsRead >> slot & 1U) != 0 && of(slot).present; }
   [[nodiscard]] SUMEXP_INLINE std::int64_t offset(Slot slot) const { return of(slot).offset + row * of(slot).stride; }
   template <class Value>
   [[nodiscard]] SUMEXP_INLINE Value load(Slot slot) const {
@@ -25,7 +23,6 @@ struct RowReader {
   [[nodiscard]] SUMEXP_INLINE const Source& of(Slot slot) const { return sources[slot - kTemperature]; }
 
   Source sources[kSecondUpstream - kTemperature + 1];
-  bool has_bias;
   int row;
 };
 
@@ -100,7 +97,6 @@ void BlockRows<T>::read_rows(int count) {
       reader.sources[slot - kTemperature] = {problem_[slot], slot == kQuery ? settings.causal : bool(problem_[slot]),
                                              offset(slot), run_stride(slot)};
     }
-    reader.has_bias = bool(problem_[kBias]);
     for (; reader.row < count; ++reader.row) {
       const ops::RowExtent extent = extents[reader.row] = ops::read_extent(reader, settings);
       scatter_fields<T>(ops::read_inputs(reader, extent, settings, constants),

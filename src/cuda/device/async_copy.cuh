@@ -20,13 +20,14 @@ __device__ __forceinline__ void load_chunk(int shared, std::byte* global, int by
 #if __CUDA_ARCH__ >= 800
   if (prefetch)
     asm volatile(
-        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
+        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
         "l"(global), "r"(bytes)
         : "memory");
   else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
-                 "l"(global), "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
+        "l"(global), "r"(bytes)
+        : "memory");
 #else
   if (bytes == sizeof(uint4)) {
     *shared_at<uint4>(shared) = *as_global<uint4>(global);
@@ -34,6 +35,15 @@ __device__ __forceinline__ void load_chunk(int shared, std::byte* global, int by
   }
   for (int i = 0; i < bytes; ++i) *shared_at<std::byte>(shared + i) = global[i];
 #endif
+}
+
+// Harmless even while the memory is still being written, since all accesses meet in the L2 cache.
+__device__ __forceinline__ void prefetch_in_bulk(const std::byte* global, int bytes) {
+  if constexpr (kHasCopyEngine) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
+__device__ __forceinline__ void prefetch_line(const std::byte* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // A last use leaves the L2 cache to the data that is still to be read.

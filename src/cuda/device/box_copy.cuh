@@ -37,6 +37,19 @@ __device__ __forceinline__ void load_elements(const plan::Staging& staging, cons
   }
 }
 
+__device__ __forceinline__ void prefetch_box(const plan::Staging& staging, const plan::Box& box) {
+  if (staging.method == plan::CopyMethod::elements) return;
+  plan::for_each_bulk<true>(staging, box, nullptr, threadIdx.x, blockDim.x,
+                            [&](std::byte* global, int /*shared*/, int bytes) {
+                              if (staging.method == plan::CopyMethod::bulk) {
+                                if (bytes >= plan::kChunkBytes) prefetch_in_bulk(global, bytes & -plan::kChunkBytes);
+                                return;
+                              }
+                              SUMEXP_NO_UNROLL
+                              for (int byte = 0; byte < bytes; byte += 64) prefetch_line(global + byte);
+                            });
+}
+
 // Starts the reads of a box, which `arrivals` awaits.
 __device__ __forceinline__ void load_box(const plan::Staging& staging, const plan::Box& box, const plan::Range* ranges,
                                          ArrivalBarrier& arrivals, bool is_last_use, bool prefetch) {

@@ -5,13 +5,6 @@
 // On sm_90 a kernel may start while the one before it in the stream still runs.
 namespace sumexp::gpu {
 
-// Waits until earlier kernels' writes are visible.
-__device__ inline void await_earlier_writes() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
-
 // The next kernel may start once every block has called this.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -19,9 +12,12 @@ __device__ inline void admit_next_kernel() {
 #endif
 }
 
-// In this order, a next kernel knows as it starts that whatever came before this one has ended.
+// Waits until earlier kernels' writes are visible. Since it admits the next kernel only then, that one knows as it
+// starts that whatever came before this one has ended.
 __device__ inline void await_previous_kernel() {
-  await_earlier_writes();
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
   admit_next_kernel();
 }
 

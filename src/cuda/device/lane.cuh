@@ -45,7 +45,7 @@ class Lane {
 
   // `width` covers the hidden places too.
   template <class Finished>
-  __device__ __forceinline__ void emit(const Finished& finished, const State& state, int width) const {
+  __device__ __forceinline__ void emit(const Finished& finished, const State& state, int width) {
     const auto emit_all = [&]<Access kAccess>(Accessed<kAccess> access) {
       for_each_pack<kPack>(access, visible_, [&]<int N>(plan::PackSize<N>, int place) {
         ops::Place<T> places[N];
@@ -56,8 +56,12 @@ class Lane {
       });
       if constexpr (Variant::may_have(kLengths) || Op::kHasTarget) fill_hidden(access, width);
     };
-    if (kMayGroup && plan_.emits_groups) return emit_all(InGroups{});
-    plan_.staging[kOut].method == plan::CopyMethod::direct ? emit_all(ToGlobal{}) : emit_all(Singly{});
+    const bool is_direct = plan_.staging[kOut].method == plan::CopyMethod::direct;
+    if (kMayGroup && plan_.emits_groups) {
+      out_row_ = is_direct ? row_.values.address(kOut) : staged_.out_row();
+      return emit_all(InGroups{});
+    }
+    is_direct ? emit_all(ToGlobal{}) : emit_all(Singly{});
   }
 
  private:
@@ -104,8 +108,18 @@ class Lane {
   __device__ __forceinline__ void store(Accessed<kAccess> /*access*/, int place, const T (&values)[N]) const {
     if constexpr (kAccess == Access::to_global) {
       store_directly(row_.values, place, values, N);
+    } else if constexpr (kAccess == Access::singly) {
+      staged_.template store<false>(place, values);
     } else {
-      staged_.template store<kAccess == Access::in_groups>(place, values);
+      Variant::template visit_storage<kOut>(plan_, [&]<class Stored>(Stored) {
+        Stored* const first = reinterpret_cast<Stored*>(out_row_) + static_cast<unsigned>(place);
+        if constexpr (N == 1) *first = convert<Stored>(values[0]);
+#pragma unroll
+        for (int i = 0; i + plan::kGroup <= N; i += plan::kGroup) {
+          const unsigned offset = plan::place_in_pack(true, plan_.map.lane_bits, i);
+          *reinterpret_cast<Group<Stored>*>(first + offset) = Group<Stored>::from(values + i);
+        }
+      });
     }
   }
 
@@ -129,6 +143,7 @@ class Lane {
   int lane_;
   plan::Range visible_;
   int target_;
+  std::byte* out_row_ = nullptr;  // groups go to shared or global memory by the same instructions
 };
 
 }  // namespace sumexp::gpu

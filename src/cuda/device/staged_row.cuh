@@ -64,6 +64,10 @@ class StagedRow {
     });
   }
 
+  [[nodiscard]] __device__ __forceinline__ std::byte* out_row() const {
+    return from_shared_address<std::byte>(rows_[kOut]);
+  }
+
  private:
   [[nodiscard]] __device__ __forceinline__ unsigned address_of(Slot slot, int place) const {
     return rows_[slot] + place * plan_.staging[slot].strides[plan::kAxis];

@@ -29,10 +29,15 @@ class StagedTile {
   // Calls `process(constants)` in between.
   template <class Process>
   __device__ __forceinline__ void run(Process&& process) {
+    if (has_nothing_to_do<Op>(arguments_)) return;
     prepare();
-    if (!plan_.rereads) await_previous_kernel();
-    if (has_nothing_to_do<Op>(arguments_)) return await_earlier_writes();
     __syncthreads();
+    if (!plan_.rereads) {
+      if (static_cast<int>(blockIdx.x) < plan_.early_blocks)
+        for_each_of(plan_.staged_inputs,
+                    [](const plan::Staging& staging, const plan::Box& box) { prefetch_box(staging, box); });
+      await_previous_kernel();
+    }
     if (plan_.parts == plan::Parts::cluster) ClusterMailbox::announce();
     const ops::Constants<T> constants = call_constants<Op>(arguments_);
 #pragma unroll
@@ -44,8 +49,7 @@ class StagedTile {
     if (plan_.rereads) await_previous_kernel();
     process(constants);
     if (Op::kEmits && plan_.staging[kOut].bytes != 0)
-      store_box(plan_.staging[kOut], plan::Box(tile().boxes[kOut]),
-                (plan_.x_evict & 2) != 0 || (plan_.rereads && (plan_.x_evict & 8) == 0));
+      store_box(plan_.staging[kOut], plan::Box(tile().boxes[kOut]), plan_.rereads);
   }
 
   [[nodiscard]] __device__ const plan::Tile& tile() const { return header_.tile; }
@@ -87,6 +91,16 @@ class StagedTile {
     }
   }
 
+  template <class Body>
+  __device__ __forceinline__ void for_each_of(unsigned slots, Body&& body) const {
+    SUMEXP_NO_UNROLL
+    for (; slots != 0; slots &= slots - 1) {
+      const int slot = __ffs(static_cast<int>(slots)) - 1;
+      const plan::Box box = tile().boxes[slot];
+      body(plan_.staging[slot], box);
+    }
+  }
+
   // A mask that may hide whole spans comes in a round of its own, so that the other inputs can skip them.
   __device__ __forceinline__ void stage_inputs() {
     const int last_round = Variant::may_have(kMask) && plan_.scans_mask ? 1 : 0;
@@ -94,13 +108,10 @@ class StagedTile {
     SUMEXP_NO_UNROLL
     for (int round = 0; round <= last_round; ++round) {
       if (kMayClip && round == last_round && plan_.clips) find_visible_ranges();
-      SUMEXP_NO_UNROLL
-      for (unsigned slots = round == last_round ? plan_.staged_inputs & ~early : early; slots != 0;
-           slots &= slots - 1) {
-        const int slot = __ffs(static_cast<int>(slots)) - 1;
-        load_box(plan_.staging[slot], plan::Box(tile().boxes[slot]), ranges(), header_.arrivals,
-                 (plan_.x_evict & 1) != 0 || (plan_.rereads && (plan_.x_evict & 4) == 0), plan_.x_prefetch != 0);
-      }
+      for_each_of(round == last_round ? plan_.staged_inputs & ~early : early,
+                  [&](const plan::Staging& staging, const plan::Box& box) {
+                    load_box(staging, box, ranges(), header_.arrivals, plan_.rereads, plan_.x_prefetch != 0);
+                  });
       if constexpr (Op::kHasTarget) prefetch_targets();
       header_.arrivals.await(round);
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/device/dependent_launch.cuh"
 #include "cuda/device/places.cuh"
 
 namespace sumexp::gpu {
@@ -114,15 +115,15 @@ struct TileRow {
   ops::RowInputs<T> inputs;
 };
 
-// The next two read what earlier kernels may have written.
-
 template <class Op, class T>
 __device__ __forceinline__ bool has_nothing_to_do(const TileArguments<T>& arguments) {
-  return Op::kHasTarget && arguments.settings.skip_if_unit_upstream &&
-         load_as<T>(arguments.plan.data[kUpstream], arguments.plan.dtypes[kUpstream], 0) ==
-             arguments.settings.unit_upstream;
+  if (!Op::kHasTarget || !arguments.settings.skip_if_unit_upstream) return false;
+  await_previous_kernel();
+  return load_as<T>(arguments.plan.data[kUpstream], arguments.plan.dtypes[kUpstream], 0) ==
+         arguments.settings.unit_upstream;
 }
 
+// Reads what earlier kernels may have written.
 template <class Op, class T>
 __device__ __forceinline__ ops::Constants<T> call_constants(const TileArguments<T>& arguments) {
   ops::Constants<T> constants = arguments.constants;

@@ -39,7 +39,7 @@ const void* row_kernel(const plan::KernelForm& form) {
   constexpr unsigned kLeast = kKernel == plan::Kernel::direct ? plan::kSpans : plan::kPlain;
   KernelSearch<Op, kKernel> search{form};
   search.template offer_up_to_float32<kLeast>();
-  search.template offer<double, kLeast>();
+  if constexpr (kKernel != plan::Kernel::narrow) search.template offer<double, kLeast>();
   if constexpr (kKernel == plan::Kernel::lanes) {
     if constexpr (kIsForward || kIsAttention) {
       search.template offer_up_to_float32<plan::kSpans>();

@@ -11,6 +11,7 @@ namespace sumexp::gpu {
 template <class Variant, class Op = typename Variant::Op, class T = typename Variant::T>
 __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOperands > 0 ? 1 : 2)
     direct_kernel(const __grid_constant__ TileArguments<T> arguments) {
+  if (has_nothing_to_do<Op>(arguments)) return;
   const plan::TilePlan& plan = arguments.plan;
   const plan::ThreadMap& map = plan.map;
   const int lane = map.lane_of(static_cast<int>(threadIdx.x));
@@ -23,12 +24,13 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOper
     if (threadIdx.x == 0) RowMerger<Op, T>::prepare(plan, mailbox);
     __syncthreads();
   }
+  const RowValues<Variant> values{plan, plan.data, own.position, own.part};
   if (only_merges) admit_next_kernel();
+  if (!plan.rereads && static_cast<int>(blockIdx.x) < plan.early_blocks)
+    HeldPlaces<Variant>::prefetch(values, lane, own.places);
   if (!plan.rereads) await_previous_kernel();
-  if (has_nothing_to_do<Op>(arguments)) return await_earlier_writes();
   if (plan.parts == plan::Parts::cluster) ClusterMailbox::announce();
 
-  const RowValues<Variant> values{plan, plan.data, own.position, own.part};
   HeldPlaces<Variant> held(arguments, values, lane, only_merges ? 0 : own.places);
   const ops::Constants<T> constants = call_constants<Op>(arguments);
   const TileRow<Variant> row(values, arguments.settings, constants);

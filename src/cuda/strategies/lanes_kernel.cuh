@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(plan::kMaxThreads, kResidentBlocks<Variant>)
       const int places = block.tile().extents[plan::kAxis];
       const int kept = row.places_kept(block.first_place(), places);
       const StagedRow<Variant> staged = block.staged(row.values.position);
-      const Lane<Variant> share(arguments, row, staged, lane, block.staged_range(first_row + slot, kept),
-                                row.target_among(block.first_place(), kept));
+      Lane<Variant> share(arguments, row, staged, lane, block.staged_range(first_row + slot, kept),
+                          row.target_among(block.first_place(), kept));
       const RowMerger<Op, T> merger(plan, lane, slot, row.inputs.scaling);
 
       auto state = plan.has(kStatesIn) ? merger.gather(row.values, plan::states_to_merge(plan, places)) : share.fold();

@@ -56,16 +56,15 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
 
 // Rows so short that a thread holds one in registers, with no loop over its places and nothing to merge.
 template <class Variant, class T = typename Variant::T>
-__global__ void __launch_bounds__(plan::kMaxNarrowThreads, sizeof(T) == 8 ? 1 : 2)
+__global__ void __launch_bounds__(plan::kMaxNarrowThreads, 2)
     narrow_kernel(const __grid_constant__ TileArguments<T> arguments) {
   StagedTile<Variant> block(arguments);
   block.run([&](const ops::Constants<T>& constants) {
     const int width = arguments.plan.extents[plan::kAxis];
-    if (sizeof(T) == 4 && arguments.plan.emits_groups) {
+    if (arguments.plan.emits_groups) {
       visit_pack_size<4, 4, 8, 16, plan::kMostHeld>(
           width, [&]<int N, int kSure>(plan::PackSize<N>, plan::PackSize<kSure>) {
-            if constexpr (sizeof(T) == 4)
-              process_narrow_rows<N, round_up(kSure, plan::kGroup), true>(block, arguments, constants, width);
+            process_narrow_rows<N, round_up(kSure, plan::kGroup), true>(block, arguments, constants, width);
           });
       return;
     }
