@@ -17,7 +17,8 @@ endif()
 set_property(GLOBAL PROPERTY SUMEXP_CPU_TARGETS ${cpu_targets})
 
 file(GLOB vector_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/vector/*.cpp)
-set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/vector/sheets.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/vector/sheets.cpp ${CMAKE_CURRENT_LIST_DIR}/vector/scores.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)
 foreach(name IN LISTS cpu_targets)
   add_library(sumexp_${name} OBJECT ${vector_sources})
   target_include_directories(sumexp_${name} PRIVATE $<TARGET_PROPERTY:sumexp,INCLUDE_DIRECTORIES>)

@@ -124,6 +124,13 @@ void Block<T>::fold_before_emitting(bool keeps_weights) {
 }
 
 template <class T>
+void Block<T>::keep_weights_in_out(const T* peaks) {
+  tile_.weights = tile_.out;
+  tile_.weight_peaks = peaks;
+  tile_.ahead.output = Lookahead(this);
+}
+
+template <class T>
 void Block<T>::close_out() {
   if (tile_.out.data != planes_[kOutPlane]) return;
   store_patch<T>(tile_.out, patch_of(kOut, tile_.places), planes_[kSparePlane]);

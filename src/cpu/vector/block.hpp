@@ -21,6 +21,8 @@ class Block : public BlockRows<T> {
   void close_out();
   // Says that the tile, with `out` open, is folded and then emitted, and whether weights pass from one to the other.
   void fold_before_emitting(bool keeps_weights);
+  // For rows of several pieces, which leave their weights in the open `out`. To emit, pass the piece's own `peaks`.
+  void keep_weights_in_out(const T* peaks = nullptr);
 
   // Several values of each row, from its element `first` on: the fields of a state, or results along the axis.
   void load_fields(Slot slot, std::int64_t first, int fields, Plane<T> to);

@@ -78,6 +78,7 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Look
     }
     add(total, middle);
   }
+  if (kAlong && tile.is_folded) ahead.output.rush((tile.places - strip.visible()) / Rows::kStep);  // the hidden places
 #pragma GCC unroll 8
   for (int i = 0; i < Op::kSums; ++i) {
     if constexpr (kAlong) {
@@ -150,11 +151,17 @@ void emit_tile(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T>
     const Rows strip(tile, row);
     const auto state = strip.template per_row<typename Rows::State>(states);
     const auto of_row = strip.template per_row<typename Op::template Row<V>>(finished);
+    V shrinking(T{1});
+    if (kKeepsWeights<Op> && tile.weight_peaks != nullptr) {
+      ops::Place<V> old_peak{.key = strip.template per_row<V>(Plane<const T>{tile.weight_peaks, 0})};
+      ops::weigh(old_peak, state, strip.scaling());
+      shrinking = old_peak.weight[0];
+    }
     const auto emit_vector = [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
       ops::Place<V> place = strip.template read<kFast>(index, span);
       if (kKeepsWeights<Op> && (kFast || tile.weights)) {
         ops::weigh(place, state, strip.scaling());  // for the gap: its exponential is optimized away
-        place.weight[0] = load(strip.at(tile.weights, index), span);
+        place.weight[0] = load(strip.at(tile.weights, index), span) * shrinking;
       } else {
         ops::weigh(place, state, strip.scaling());
         if (!tile.is_folded) ahead.advance<kAlong>();

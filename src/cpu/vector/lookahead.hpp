@@ -31,6 +31,11 @@ class Lookahead {
     }
   }
 
+  // Asks at once for the next `count` vectors of a row.
+  SUMEXP_INLINE void rush(int count) {
+    for (; count > 0; --count) advance<true>();
+  }
+
   SUMEXP_INLINE void start_next_run() { next_ = run_start_ += stride_; }
 
  private:

@@ -11,6 +11,15 @@
 // The functions that ops/ asks of a value type. Unlike Highway's own, they carry NaN and infinities through.
 namespace sumexp::host::SUMEXP_TARGET {
 
+template <class T>
+SUMEXP_INLINE Vector<T> clamp(Vector<T> value, Vector<T> lowest, Vector<T> highest) {
+#if SUMEXP_HAS_AVX2
+  return min(highest, max(lowest, value));  // x86 gives the second operand if one is NaN
+#else
+  return select(value < lowest, lowest, select(value > highest, highest, value));
+#endif
+}
+
 // 2^fraction on [0, 1]: minimax polynomials that are exactly 1 at 0, with relative errors of 8.3e-8 and 2.3e-16.
 template <class T>
 SUMEXP_INLINE Vector<T> exp2_of_fraction(Vector<T> fraction) {
@@ -34,8 +43,8 @@ SUMEXP_INLINE Vector<T> exp2_of_fraction(Vector<T> fraction) {
 template <class T>
 SUMEXP_INLINE Vector<T> exp2(Vector<T> power) {
   constexpr bool kIsFloat = std::is_same_v<T, float>;
-  const Vector<T> lowest(kIsFloat ? T{-126} : T{-1076});
 #if SUMEXP_HAS_AVX512
+  const Vector<T> lowest(kIsFloat ? T{-126} : T{-1076});
   // One instruction takes the fraction, and another scales by the rest.
   constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
   using Raw = typename Vector<T>::Raw;
@@ -51,15 +60,14 @@ SUMEXP_INLINE Vector<T> exp2(Vector<T> power) {
   constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
   constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
   constexpr T kHeadroom = kIsFloat ? 0 : 64;
-  const Vector<T> highest(kBias + 1 - kHeadroom);
-  const Vector<T> bounded = select(power > highest, highest, power);
+  // The bounds have the exponent bits of zero and of infinity.
+  const Vector<T> bounded = clamp(power, Vector<T>(-kBias - kHeadroom), Vector<T>(kBias + 1 - kHeadroom));
   const Vector<T> whole = hn::Floor(bounded.raw);
   // The sum has the biased exponent in its lowest bits.
   const Vector<T> biased = whole + Vector<T>(static_cast<T>(1ULL << kFractionBits) + kBias + kHeadroom);
   const auto exponent = hn::ShiftLeft<kFractionBits>(hn::BitCast(hn::RebindToUnsigned<Tag<T> >(), biased.raw));
-  Vector<T> result = exp2_of_fraction(bounded - whole) * hn::BitCast(Tag<T>(), exponent);
-  if constexpr (!kIsFloat) result = result * Vector<T>(0x1p-64);
-  return hn::IfThenZeroElse((power < lowest).raw, result.raw);
+  const Vector<T> result = exp2_of_fraction(bounded - whole) * hn::BitCast(Tag<T>(), exponent);
+  return kIsFloat ? result : result * Vector<T>(T{0x1p-64});
 #endif
 }
 

@@ -7,16 +7,26 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
+constexpr int kMostKeptPieces = 64;
+
 // The steps of a row operation, for the block that it has moved to.
 template <class T>
 class Runner : public Folder<T> {
  public:
   Runner(const RowProblem& problem, const Tiling& tiling) : Folder<T>(problem, tiling), problem_(problem) {}
 
+  // Has a block of one long row leave its weights in `out`, and each piece's peak here.
+  void keep_piece_peaks(T* peaks) { piece_peaks_ = peaks; }
+
   void fold(std::int64_t begin, std::int64_t end) {
     this->merge_parts(end - begin, [&](std::int64_t index, Plane<T> states) {
       this->load_piece(begin + index);
+      if (piece_peaks_ != nullptr) {
+        this->open_out();
+        this->keep_weights_in_out();
+      }
       this->kernels.fold(this->tile(), states);
+      if (piece_peaks_ != nullptr) piece_peaks_[begin + index] = states.data[0];
     });
   }
 
@@ -57,6 +67,7 @@ class Runner : public Folder<T> {
     for (std::int64_t piece = begin; piece < end; ++piece) {
       this->load_piece(piece);
       this->open_out();
+      if (piece_peaks_ != nullptr) this->keep_weights_in_out(piece_peaks_ + piece);
       this->kernels.emit(this->tile(), this->states(), finished());
       this->close_out();
     }
@@ -66,14 +77,27 @@ class Runner : public Folder<T> {
   [[nodiscard]] Plane<T> finished() const { return this->own_fields(); }
 
   const RowProblem& problem_;
+  T* piece_peaks_ = nullptr;
 };
 
 bool emits(const RowProblem& problem) { return problem[kOut] && !problem[kStatesOut] && problem.width > 0; }
+
+// Whether long rows can skip their second exponential. They must still be cached when it is due.
+template <class T>
+bool keeps_weights_of_pieces(const RowProblem& problem, const Tiling& tiling) {
+  const RowOperand& out = problem[kOut];
+  return tiling.pieces > 1 && tiling.pieces <= kMostKeptPieces && tiling.along && tiling.rows == 1 && emits(problem) &&
+         !problem[kStatesIn] && out.dtype == dtype_of<T> && out.axis_stride == 1 &&
+         std::none_of(problem.operands.begin(), &out, [&](const Buffer& input) { return input.data == out.data; }) &&
+         kernels_for<T>(problem.op, true).keeps_weights;
+}
 
 template <class T>
 void run_whole_rows(const RowProblem& problem, const Tiling& tiling) {
   parallel_for(tiling.blocks, tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
     Runner<T> runner(problem, tiling);
+    T piece_peaks[kMostKeptPieces];
+    if (keeps_weights_of_pieces<T>(problem, tiling)) runner.keep_piece_peaks(piece_peaks);
     const bool is_resident = tiling.pieces == 1 && !problem[kStatesIn] && emits(problem);
     for (std::int64_t block = begin; block < end; ++block) {
       runner.move_to(block);
@@ -94,7 +118,9 @@ void run_parts(const RowProblem& problem, const Tiling& tiling, std::int64_t par
   const std::int64_t parts = ceil_div(tiling.pieces, part_pieces);
   const int fields = kernels_for<T>(problem.op, tiling.along).state_fields;
   const std::int64_t size = std::int64_t{fields} * tiling.rows;
-  const std::shared_ptr<void> memory = allocate_bytes(tiling.blocks * parts * size * sizeof(T), cpu(), nullptr);
+  const std::int64_t peaks = keeps_weights_of_pieces<T>(problem, tiling) ? tiling.pieces : 0;
+  const std::shared_ptr<void> memory = allocate_bytes(tiling.blocks * (parts * size + peaks) * sizeof(T), cpu(), nullptr);
+  T* piece_peaks = static_cast<T*>(memory.get()) + tiling.blocks * parts * size;
   const auto saved = [&](std::int64_t block, std::int64_t part) {
     return Patch{static_cast<T*>(memory.get()) + (block * parts + part) * size,
                  dtype_of<T>,
@@ -109,6 +135,7 @@ void run_parts(const RowProblem& problem, const Tiling& tiling, std::int64_t par
       for (std::int64_t task = begin; task < end; ++task) {
         const std::int64_t first = task % parts * part_pieces;
         runner.move_to(task / parts);
+        if (peaks > 0) runner.keep_piece_peaks(piece_peaks + task / parts * peaks);
         body(runner, task / parts, task % parts, first, std::min(first + part_pieces, tiling.pieces));
       }
     });

@@ -66,6 +66,8 @@ struct Tile {
   const int* visible = {};  // places, if vectors run along rows
   const T* target = {};     // a place of the tile, or -1
 
+  const T* weight_peaks = {};  // under which the weights were taken, unless the row's own
+
   const ops::Constants<T>* constants = {};
 };
 
