@@ -66,6 +66,7 @@ class RowCall {
   // The part of the problem over the reduced or the other dimensions, as its sorted and merged `rows`.
   [[nodiscard]] RowProblem part(bool reduced) const;
   [[nodiscard]] RowProblem canonical(const RowProblem& axes, int axis) const;
+  [[nodiscard]] RowProblem canonical_for_one_axis() const;
   void run_over_several_axes(const RowProblem& axes);
   void dispatch(const RowProblem& problem) const;
 

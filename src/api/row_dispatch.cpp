@@ -42,10 +42,20 @@ RowProblem RowCall::canonical(const RowProblem& axes, int axis) const {
   problem.width = axes.rows.product() == 0 ? 0 : axes.rows.empty() ? 1 : axes.rows[axis];
   problem.settings.length = std::min(problem.settings.length, problem.width);
   for (int slot = 0; slot < kSlots; ++slot) {
-    // These have an axis of another length than the input's, so a width of 1 says nothing about their strides.
-    const bool has_own_axis = slot >= kResult && std::has_single_bit(reduced_);
-    problem.operands[slot].axis_stride =
-        has_own_axis ? problem_.operands[slot].strides[std::countr_zero(reduced_)] : axes.operands[slot].strides[axis];
+    problem.operands[slot].axis_stride = axes.operands[slot].strides[axis];
+  }
+  return problem;
+}
+
+RowProblem RowCall::canonical_for_one_axis() const {
+  const int axis = std::countr_zero(reduced_);
+  RowProblem problem = part(false);
+  problem.width = shape()[axis];
+  problem.settings.length = std::min(problem.settings.length, problem.width);
+  for (int slot = 0; slot < kSlots; ++slot) {
+    // Results and states have an axis of another length than the input's, so a width of 1 says nothing about theirs.
+    if (problem.width != 1 || slot >= kResult)
+      problem.operands[slot].axis_stride = problem_.operands[slot].strides[axis];
   }
   return problem;
 }
@@ -60,6 +70,7 @@ void RowCall::dispatch(const RowProblem& problem) const {
 void RowCall::run() {
   const bool has_results = problem_[kResult] || problem_[kStatesOut];
   if (shape().product() == 0 && (!has_results || row_shape().product() == 0)) return;
+  if (std::has_single_bit(reduced_)) return dispatch(canonical_for_one_axis());
   const RowProblem axes = part(true);
   if (axes.rows.size() > 1 && axes.rows.product() > 0) return run_over_several_axes(axes);
   dispatch(canonical(axes, 0));
@@ -115,7 +126,7 @@ void RowCall::run_over_several_axes(const RowProblem& axes) {
 
 void RowCall::select_top(const Selection& selection) {
   if (selection.k == 0 || shape().product() == 0) return;
-  const RowProblem problem = canonical(part(true), 0);
+  const RowProblem problem = canonical_for_one_axis();
   if constexpr (kHasCuda) {
     if (device().is_cuda()) return gpu::select_top(problem, selection, device(), context_);
   }

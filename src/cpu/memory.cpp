@@ -97,7 +97,13 @@ void prefer_huge_pages(void* data, std::size_t bytes) {
 }
 
 std::shared_ptr<void> allocate_bytes(std::size_t bytes, Device /*device*/, CUstream_st* /*stream*/) {
-  if (bytes < kLeastCached) return {allocate_fresh(bytes), std::free};
+  if (bytes < kLeastCached) {
+    // A plain allocation is several times faster than an aligned one.
+    std::size_t space = bytes + kCacheLine;
+    void* const whole = operator new(space);
+    void* data = whole;
+    return {std::align(kCacheLine, bytes, data, space), [whole](void* /*data*/) { operator delete(whole); }};
+  }
   Block block = Cache::instance().take(bytes);
   if (block.data == nullptr) block = {allocate_fresh(bytes), bytes};
   return {block.data, [block](void* /*data*/) { Cache::instance().keep(block); }};

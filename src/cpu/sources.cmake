@@ -11,6 +11,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND cpu_targets avx2 avx512)
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mavx512cd)
+  # With generic tuning GCC copies a struct of vectors 16 bytes at a time, which stalls the next whole load.
+  list(APPEND avx2_flags -mtune=skylake-avx512)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   set(portable_flags -march=armv8-a+crypto) # Highway 1.0 asks for it; no such instruction is used
 endif()

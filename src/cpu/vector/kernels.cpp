@@ -9,11 +9,12 @@ namespace {
 
 // A running sum takes this many terms before it joins the one above it, in three levels.
 constexpr int kTermsPerSum = 16;
+constexpr int kMostBriefTerms = 24;
 
 template <class Op>
 constexpr bool kKeepsWeights = Op::kEmitsWeight && Op::kPeaks == 1;
 
-template <class Op, class T, bool kAlong>
+template <class Op, class T, bool kAlong, bool kBrief>
 SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
   using V = Vector<T>;
   using Rows = Strip<Op, T, kAlong>;
@@ -27,13 +28,14 @@ SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
       highest[chain] = max(ops::key_of(strip.read(index, span), peak), highest[chain]);
     };
     int index = 0;
-    for (; index + kChains * Rows::kStep <= strip.whole(); index += kChains * Rows::kStep) {
+    for (; !kBrief && index + kChains * Rows::kStep <= strip.whole(); index += kChains * Rows::kStep) {
 #pragma GCC unroll 4
       for (int chain = 0; chain < kChains; ++chain) take(index + chain * Rows::kStep, Whole{}, chain);
     }
     for (; index < strip.whole(); index += Rows::kStep) take(index, Whole{});
     strip.with_tail(take);
-    const V found = ops::finite_peak(max(max(highest[0], highest[1]), max(highest[2], highest[3])));
+    const V found =
+        ops::finite_peak(kBrief ? highest[0] : max(max(highest[0], highest[1]), max(highest[2], highest[3])));
     if constexpr (kAlong) {
       states.line(peak)[row] = max_of_lanes(found);
     } else {
@@ -42,7 +44,7 @@ SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
   }
 }
 
-template <class Op, class T, bool kAlong>
+template <class Op, class T, bool kAlong, bool kBrief>
 SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Lookaheads& ahead) {
   using V = Vector<T>;
   using Rows = Strip<Op, T, kAlong>;
@@ -67,7 +69,8 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Look
   constexpr int kShort = kTermsPerSum * Rows::kStep;
   State total = State::empty();
   strip.with_tail([&](int index, Partial span) SUMEXP_INLINE_LAMBDA { fold_into(total, index, span); });
-  for (int index = 0; index < strip.whole();) {
+  for (int index = 0; kBrief && index < strip.whole(); index += Rows::kStep) fold_into(total, index, Whole{});
+  for (int index = 0; !kBrief && index < strip.whole();) {
     State middle = State::empty();
     for (const int long_end = std::min(index + kTermsPerSum * kShort, strip.whole()); index < long_end;) {
       State running = State::empty();
@@ -89,16 +92,17 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Look
   }
 }
 
-template <class Op, class T, bool kAlong>
-void fold(const Tile<T>& shared_tile, Plane<T> states) {
+// A brief tile has so few vectors a strip that one running sum takes them, and setting up more would cost more.
+template <class Op, class T, bool kAlong, bool kBrief>
+void fold_tile(const Tile<T>& shared_tile, Plane<T> states) {
   const Tile<T> tile = shared_tile;
   constexpr int kRows = Strip<Op, T, kAlong>::kRows;
   if constexpr (Op::kPeaks > 0) {
-    for (int row = 0; row < tile.rows; row += kRows) find_peaks<Op, T, kAlong>(tile, row, states);
+    for (int row = 0; row < tile.rows; row += kRows) find_peaks<Op, T, kAlong, kBrief>(tile, row, states);
   }
   Lookaheads ahead = tile.ahead;
   for (int row = 0; row < tile.rows; row += kRows) {
-    find_sums<Op, T, kAlong>(tile, row, states, ahead);
+    find_sums<Op, T, kAlong, kBrief>(tile, row, states, ahead);
     ahead.end_strip<kAlong>();
   }
   if constexpr (Op::kPicks) {
@@ -109,6 +113,12 @@ void fold(const Tile<T>& shared_tile, Plane<T> states) {
       states.line(Op::kPeaks + Op::kSums - 1)[row] = tile.scored ? key : key * tile.inputs.line(0)[row];
     }
   }
+}
+
+template <class Op, class T, bool kAlong>
+void fold(const Tile<T>& tile, Plane<T> states) {
+  const bool is_brief = tile.places <= kMostBriefTerms * Strip<Op, T, kAlong>::kStep;
+  (is_brief ? fold_tile<Op, T, kAlong, true> : fold_tile<Op, T, kAlong, false>)(tile, states);
 }
 
 template <class T, class Fields>

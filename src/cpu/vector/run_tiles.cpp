@@ -119,7 +119,8 @@ void run_parts(const RowProblem& problem, const Tiling& tiling, std::int64_t par
   const int fields = kernels_for<T>(problem.op, tiling.along).state_fields;
   const std::int64_t size = std::int64_t{fields} * tiling.rows;
   const std::int64_t peaks = keeps_weights_of_pieces<T>(problem, tiling) ? tiling.pieces : 0;
-  const std::shared_ptr<void> memory = allocate_bytes(tiling.blocks * (parts * size + peaks) * sizeof(T), cpu(), nullptr);
+  const std::shared_ptr<void> memory =
+      allocate_bytes(tiling.blocks * (parts * size + peaks) * sizeof(T), cpu(), nullptr);
   T* piece_peaks = static_cast<T*>(memory.get()) + tiling.blocks * parts * size;
   const auto saved = [&](std::int64_t block, std::int64_t part) {
     return Patch{static_cast<T*>(memory.get()) + (block * parts + part) * size,

@@ -8,9 +8,9 @@ void score_lines(const Tile<T> tile, const Scoring<T> scoring) {
   using V = Vector<T>;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
   for (int line = 0; line < (kAlong ? tile.rows : tile.places); ++line) {
-    const auto of_row = load_fields<ops::Scaling<V>, true>(tile.inputs, kAlong ? line : 0);
+    auto scaling = load_fields<ops::Scaling<V>, true>(tile.inputs, kAlong ? line : 0);
     for_each_vector<T>(kAlong ? tile.visible[line] : tile.rows, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-      const auto scaling = kAlong ? of_row : load_fields<ops::Scaling<V>, false>(tile.inputs, index);
+      if constexpr (!kAlong) scaling.gain = load_fields<ops::Scaling<V>, false>(tile.inputs, index).gain;
       ops::Place<V> place;
       if (tile.keys) place.key = load(tile.keys.line(line) + index, span);
       if constexpr (kCapped) {
