@@ -1,6 +1,7 @@
 #include "cpu/map.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/explain.hpp"
 #include "core/index_walk.hpp"
@@ -38,19 +39,25 @@ class Worker {
       : problem_(problem),
         dtype_(visit_arithmetic(problem.arithmetic,
                                 []<class C>(C) { return dtype_of<std::conditional_t<sizeof(C) <= 8, C, double>>; })),
+        keeps_halves_(problem.op && ops::is_arithmetic(*problem.op) && dtype_ == DType::float32 &&
+                      problem.operands[0].dtype != dtype_ && problem.operands[1].dtype == problem.operands[0].dtype &&
+                      problem.operands[2].dtype == problem.operands[0].dtype),
         sheet_bytes_(round_up<std::size_t>(std::size_t{1} * largest.x * largest.y * size_of(dtype_), kCacheLine)),
         scratch_(problem.op ? thread_scratch(3 * sheet_bytes_) : nullptr) {}
 
   void compute(const std::array<Sheet, 3>& sheets, Extent extent) {
     if (!problem_.op) return copy_sheet(sheets[1], sheets[0], extent);
     if (problem_.arithmetic == Arithmetic::int128) return apply_to_integers(*problem_.op, sheets, extent);
-    const DType result_dtype = ops::is_comparison(*problem_.op) ? DType::boolean : dtype_;
-    const bool writes_directly = is_usable(sheets[0], result_dtype, extent);
-    const Sheet out = writes_directly ? sheets[0] : dense_sheet(scratch_, result_dtype, extent);
-    const Sheet a = input(1, sheets[1], extent);
     const bool is_short = extent.x < kShortestLine && extent.y > 1;
     const bool repeats_b = sheets[2].x_stride == 0 && (!is_short || sheets[2].y_stride == 0);
-    Sheet b = input(2, sheets[2], repeats_b ? Extent{1, sheets[2].y_stride == 0 ? 1 : extent.y} : extent);
+    // A line's tail of halves converts slowly.
+    const DType dtype = keeps_halves_ && (is_short || extent.x >= 256 || extent.x % 16 == 0) ? sheets[0].dtype : dtype_;
+    const DType result_dtype = ops::is_comparison(*problem_.op) ? DType::boolean : dtype;
+    const bool writes_directly = is_usable(sheets[0], result_dtype, extent);
+    const Sheet out = writes_directly ? sheets[0] : dense_sheet(scratch_, result_dtype, extent);
+    const Sheet a = input(1, sheets[1], dtype, extent);
+    Sheet b = input(2, sheets[2], repeats_b ? dtype_ : dtype,
+                    repeats_b ? Extent{1, sheets[2].y_stride == 0 ? 1 : extent.y} : extent);
     if (repeats_b) b = {b, 0, sheets[2].y_stride == 0 ? 0 : b.y_stride};
     SUMEXP_FOR_TARGET(apply_to_sheets)(*problem_.op, problem_.arithmetic, a, b, out,
                                        is_short ? Extent{extent.x * extent.y, 1} : extent);
@@ -63,20 +70,21 @@ class Worker {
            (extent.x >= kShortestLine || extent.y == 1 || sheet.y_stride == extent.x);
   }
 
-  Sheet input(int index, const Sheet& sheet, Extent extent) {
-    if (is_usable(sheet, dtype_, extent)) return sheet;
-    const Sheet staged = dense_sheet(scratch_ + index * sheet_bytes_, dtype_, extent);
+  Sheet input(int index, const Sheet& sheet, DType dtype, Extent extent) {
+    if (is_usable(sheet, dtype, extent)) return sheet;
+    const Sheet staged = dense_sheet(scratch_ + index * sheet_bytes_, dtype, extent);
     // A broadcast operand is often the same from one sheet to the next.
-    if (staged_[index] != std::pair(sheet.data, extent)) copy_sheet(sheet, staged, extent);
-    staged_[index] = {sheet.data, extent};
+    if (staged_[index] != std::tuple(sheet.data, dtype, extent)) copy_sheet(sheet, staged, extent);
+    staged_[index] = {sheet.data, dtype, extent};
     return staged;
   }
 
   const MapProblem& problem_;
   DType dtype_;
+  bool keeps_halves_;
   std::size_t sheet_bytes_;
   std::byte* scratch_;
-  std::array<std::pair<void*, Extent>, 3> staged_{};
+  std::array<std::tuple<void*, DType, Extent>, 3> staged_{};
 };
 
 // Cuts a size into equal parts of at most `most`, where that keeps vectors whole.
@@ -86,6 +94,11 @@ int even_part(std::int64_t size, int most) {
 }
 
 Extent sheet_extent(const MapProblem& problem, bool is_crossed, int widest) {
+  // A plain transposition needs no scratch memory, and gains from long runs on both sides.
+  if (is_crossed && problem.copies_bits() && problem.operands[1].strides[1] == 1 &&
+      std::min(problem.shape[0], problem.shape[1]) >= 64) {
+    return {even_part(problem.shape[0], 256), even_part(problem.shape[1], 1024 / widest)};
+  }
   const int elements = kSheetBytes / (problem.op ? std::max(widest, 4) : widest);
   const int height = is_crossed ? static_cast<int>(std::min<std::int64_t>(problem.shape[1], 64)) : 1;
   const int x = even_part(problem.shape[0], elements / height);

@@ -46,6 +46,7 @@ SUMEXP_DECLARE_FOR_TARGETS(
     // Adjacent elements. Returns false, having done nothing, for a pair of dtypes without vector instructions.
     bool convert_floats(Buffer from, Buffer to, int count);
     // Sheets with an x_stride of 1, but for a `b` that repeats one value along x. Comparisons write bool.
+    // They have the dtype of the arithmetic, or for + - * / may all be one half, but for such a `b`.
     void apply_to_sheets(BinaryOp op, Arithmetic arithmetic, const Sheet& a, const Sheet& b, const Sheet& out,
                          Extent extent);)
 // clang-format on

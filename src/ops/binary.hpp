@@ -10,6 +10,7 @@
 // The binary operations, over a type of Arithmetic.
 namespace sumexp::ops {
 
+constexpr bool is_arithmetic(BinaryOp op) { return op <= BinaryOp::divide; }
 constexpr bool is_comparison(BinaryOp op) { return op >= BinaryOp::less; }
 
 // Whether arrays of T can be inputs to arithmetic in C.
@@ -46,14 +47,19 @@ __host__ __device__
   }
 }
 
+// V may be a CPU vector too.
+template <BinaryOp kOp, class V>
+SUMEXP_INLINE V arithmetic(V a, V b) {
+  if constexpr (kOp == BinaryOp::add) return a + b;
+  if constexpr (kOp == BinaryOp::subtract) return a - b;
+  if constexpr (kOp == BinaryOp::multiply) return a * b;
+  if constexpr (kOp == BinaryOp::divide) return a / b;
+}
+
 template <BinaryOp kOp, class C>
 SUMEXP_INLINE auto apply(C a, C b) {
-  [[maybe_unused]] const auto x = static_cast<Wrapping<C>>(a);
-  [[maybe_unused]] const auto y = static_cast<Wrapping<C>>(b);
-  if constexpr (kOp == BinaryOp::add) return static_cast<C>(x + y);
-  if constexpr (kOp == BinaryOp::subtract) return static_cast<C>(x - y);
-  if constexpr (kOp == BinaryOp::multiply) return static_cast<C>(x * y);
-  if constexpr (kOp == BinaryOp::divide) return a / b;
+  if constexpr (is_arithmetic(kOp))
+    return static_cast<C>(arithmetic<kOp>(static_cast<Wrapping<C>>(a), static_cast<Wrapping<C>>(b)));
   if constexpr (kOp == BinaryOp::power) return ops::power(a, b);
   if constexpr (kOp == BinaryOp::maximum) return (a > b) | (a != a) ? a : b;
   if constexpr (kOp == BinaryOp::minimum) return (a < b) | (a != a) ? a : b;

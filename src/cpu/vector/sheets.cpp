@@ -9,6 +9,16 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
+// In strips one cache line of the source wide. With more lines open, those a power of two apart evict each other.
+template <class T>
+void transpose_sheet(const Sheet& from, const Sheet& to, Extent extent) {
+  const int strip = extent.x < 16 ? extent.y : static_cast<int>(64 / sizeof(T));
+  for (int y = 0, count = 0; y < extent.y; y += count) {
+    count = extent.y - y < 2 * strip ? extent.y - y : strip;
+    transpose<T>({from.line<const T>(0) + y, from.x_stride}, extent.x, count, {to.line<T>(y), to.y_stride});
+  }
+}
+
 template <class T>
 void move_as(const Sheet& from, const Sheet& to, Extent extent) {
   const int width = extent.x;
@@ -28,11 +38,10 @@ void move_as(const Sheet& from, const Sheet& to, Extent extent) {
   if (from_step == 1 && width * sizeof(T) >= 32) {
     return each_line([&](const T* source, T* destination) { std::memcpy(destination, source, width * sizeof(T)); });
   }
+  if (from.y_stride == 1 && extent.y > 1 && std::abs(from_step) > 1) return transpose_sheet<T>(from, to, extent);
+  if (width < 8 && extent.y > width) return move_as<T>(from.transposed(), to.transposed(), {extent.y, width});
   if (from_step == 0) return each_element(std::integral_constant<int, 0>(), One());
   if (from_step == -1) return each_element(std::integral_constant<int, -1>(), One());
-  if (from.y_stride == 1 && extent.y > 1) {
-    return transpose<T>({from.line<const T>(0), from_step}, width, extent.y, {to.line<T>(0), to.y_stride});
-  }
   if (from_step == 2) return each_element(std::integral_constant<int, 2>(), One());
   each_element(from_step, One());
 }
@@ -71,6 +80,29 @@ void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent ext
   }
 }
 
+// Halves convert in registers, a vector at a time. A repeated `b` is float32.
+template <class Half, BinaryOp kOp>
+void apply_to_halves(const Sheet& a, const Sheet& b, const Sheet& out, Extent extent) {
+  constexpr int kCount = kLanes<float>;
+  const bool repeats_b = b.x_stride == 0;
+  for (int y = 0; y < extent.y; ++y) {
+    const Half* first = a.line<const Half>(y);
+    const Half* second = b.line<const Half>(y);
+    const float repeated = repeats_b ? *b.line<const float>(y) : 0;
+    Half* results = out.line<Half>(y);
+    int x = 0;
+    if constexpr (kConvertsInRegisters<float, Half>) {
+      for (; x + kCount <= extent.x; x += kCount) {
+        const Vector<float> other = repeats_b ? Vector<float>(repeated) : load_as_vector<float>(second + x);
+        store_as(ops::arithmetic<kOp>(load_as_vector<float>(first + x), other), results + x);
+      }
+    }
+    for (; x < extent.x; ++x) {
+      results[x] = Half(ops::arithmetic<kOp, float>(first[x], repeats_b ? repeated : static_cast<float>(second[x])));
+    }
+  }
+}
+
 }  // namespace
 
 void move_sheet(const Sheet& from, const Sheet& to, Extent extent) {
@@ -95,6 +127,10 @@ void apply_to_sheets(BinaryOp op, Arithmetic arithmetic, const Sheet& a, const S
   visit_arithmetic(arithmetic, [&]<class C>(C) {
     if constexpr (sizeof(C) <= sizeof(double)) {
       ops::visit_binary<C>(op, [&]<BinaryOp kOp>() {
+        if constexpr (std::is_same_v<C, float> && ops::is_arithmetic(kOp)) {
+          if (a.dtype == DType::bfloat16) return apply_to_halves<BFloat16, kOp>(a, b, out, extent);
+          if (a.dtype == DType::float16) return apply_to_halves<Float16, kOp>(a, b, out, extent);
+        }
         (b.x_stride == 0 ? apply_to_lines<C, kOp, true> : apply_to_lines<C, kOp, false>)(a, b, out, extent);
       });
     }
