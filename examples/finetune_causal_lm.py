@@ -26,7 +26,7 @@ Loss = Callable[[PreTrainedModel, torch.Tensor], torch.Tensor]
 
 
 class OwnSlice(torch.autograd.Function):
-    """This rank's rows of the head. The embedding is tied to all its rows, so their gradients are put together again."""
+    """This rank's rows of the head. The embedding is tied to all rows, so their gradients are joined again."""
 
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, weight: torch.Tensor) -> torch.Tensor:

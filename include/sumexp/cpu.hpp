@@ -7,7 +7,7 @@
 namespace sumexp {
 
 // The most threads that a CPU call uses, the caller's included. The default is the number of cores that affinity and
-// the container's quota allow, or OMP_NUM_THREADS if that is lower. Results do not depend on it.
+// the container's quota allow, or OMP_NUM_THREADS if that is lower. Only the rounding of matmul depends on it.
 int get_num_threads();
 // Throws unless `count` is positive.
 void set_num_threads(int count);

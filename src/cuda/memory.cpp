@@ -148,10 +148,12 @@ cudaError_t allocate_on_stream(void** pointer, std::size_t bytes, int device, co
   locked(device, [&](DevicePool& pool) {
     Blocks& own = pool.queues[order];
     while (!own.empty() && own.rbegin()->first > kSmallBytes) large.insert(own.extract(std::prev(own.end())));
-    for (const auto& [size, block] : pool.retired) stranded += size;
+    const auto count = [&](const Blocks& blocks) {  // a floor on each keeps these lists short
+      for (const auto& [size, block] : blocks) stranded += std::max(size, kSmallBytes / 4);
+    };
+    count(pool.retired);
     for (const auto& [other, queue] : pool.queues) {
-      if (other == order || other.graph != nullptr) continue;
-      for (const auto& [size, block] : queue) stranded += size;
+      if (other != order && other.graph == nullptr) count(queue);
     }
   });
   for (const auto& [size, block] : large) check(cudaFreeAsync(block, stream), "freeing memory");

@@ -162,3 +162,22 @@ def test_export_to_another_stream_is_ordered():
             del shared
             sx.zeros(1 << 24, device="cuda")
             assert lowest.item() == value
+
+
+@pytest.mark.parametrize("library", ["jax.numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_other_libraries_get_their_own_kind(library):
+    xp = pytest.importorskip(library)
+    x, target = xp.arange(12, dtype="float32").reshape(3, 4) / 10, xp.arange(3)
+    for got, want in (
+        (sx.add(x, x[0]), x + x[0]),
+        (sx.less(0.45, x), x > 0.45),
+        (sx.matmul(x, x.T), (x[:, None] * x).sum(-1)),
+        (sx.contiguous(x.T), x.T),
+        (sx.astype(x, "int32"), x.astype("int32")),
+        (sx.broadcast_to(x, (2, 3, 4)), xp.broadcast_to(x, (2, 3, 4))),
+        (sx.sum_to(x, (4,)), x.sum(0)),
+        (sx.linear_token_logprobs(x, x, target), sx.token_logprobs(sx.matmul(x, x.T), target)),
+        (xp.from_dlpack(sx.from_dlpack(x) * 2), x * 2),
+    ):
+        assert (type(got), got.shape, got.dtype) == (type(x), want.shape, want.dtype)
+        assert xp.allclose(got, want)

@@ -26,7 +26,7 @@ def autocast_dtype(hidden: Tensor) -> torch.dtype | None:
 
 
 def _product_dtype(a: Arguments) -> torch.dtype:
-    return a.dtype or torch.promote_types(a.hidden.dtype, a.weight.dtype)  # type: ignore[no-any-return]
+    return a.dtype or torch.promote_types(a.hidden.dtype, a.weight.dtype)
 
 
 def _accumulator(a: Arguments) -> torch.dtype:
@@ -52,7 +52,7 @@ class LinearLoss(Operation):
         return a.hidden.new_empty(a.target.shape if a.reduction == "none" else (), dtype=_accumulator(a))
 
     def composed(self, a: Arguments) -> Any:
-        operands = (None if operand is None else operand.to(_product_dtype(a)) for operand in a[: len(OPERANDS)])
+        operands: list[Any] = [x if x is None else x.to(_product_dtype(a)) for x in a[: len(OPERANDS)]]
         return self.loss.composed(self.loss.arguments((torch.nn.functional.linear(*operands), *a[_TARGET:])))
 
     def gradients(

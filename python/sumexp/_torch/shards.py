@@ -91,7 +91,7 @@ def _run(operation: Operation, a: Arguments, vocabulary: Vocabulary) -> Any:
     needed = [name for name, x in learned if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()]
     if others := [name for name in needed if name not in ("logits", *OPERANDS)]:
         raise NotImplementedError(f"{operation.name}: over a sharded vocabulary, {others[0]} cannot have a gradient")
-    return _ShardedLoss.apply(operation, vocabulary, needed, *a)
+    return _ShardedLoss.apply(operation, vocabulary, needed, *a)  # type: ignore[no-untyped-call]
 
 
 def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh: Any) -> Any:
