@@ -124,8 +124,8 @@ MatmulStrategy fastest(const MatmulProblem& problem) {
   const bool is_skinny = problem.m <= kMostSkinnyRows;
   const bool reads_along = dots_width(problem) > 1;
   const double most_work = (reads_along ? (is_skinny ? 8e6 : 2e6) : k <= 512 ? 4e5 : 0) / (is_half ? 2 : 1);
-  const bool is_tiny =
-      problem.n <= 8 || (is_skinny && k <= 8) || (has_many && static_cast<double>(problem.m * problem.n) * k <= 2048);
+  const bool is_tiny = (problem.n <= 8 && (k <= 512 || (results >= k && !is_half))) || (is_skinny && k <= 8) ||
+                       (has_many && static_cast<double>(problem.m * problem.n) * k <= 2048);
   const bool streams_b = reads_along && (is_half ? has_small_b && is_skinny : problem.m <= 4);
   return results * k <= most_work || is_tiny || streams_b ? MatmulStrategy::dots : MatmulStrategy::library;
 }
