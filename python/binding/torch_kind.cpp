@@ -61,7 +61,8 @@ class TorchKind : public ArrayKind {
       if (bytes >= kLeastReusedBytes) remember_storage(allocation.array, bytes);
       return allocation;
     }
-    if (nb::cast<int>(imported<"torch._C", "_cuda_getDevice">()()) == device.index) {
+    static const bool is_only_gpu = cuda_device_count() == 1;
+    if (is_only_gpu || nb::cast<int>(imported<"torch._C", "_cuda_getDevice">()()) == device.index) {
       return empty_with(imported<"torch._C._dynamo.guards", "_empty_strided_cuda">());
     }
     return empty_with(imported<"sumexp._torch", "empty_on_gpu">(), device.index);

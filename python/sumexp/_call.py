@@ -8,8 +8,7 @@ from sumexp._core import run
 
 def call(name: str, *arguments: Any) -> Any:
     """Runs a kernel of python/binding, which hands over to sumexp._torch whenever PyTorch must see the call."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
         from sumexp._torch.dynamo import call_in_graph
 
         return call_in_graph(name, *arguments)
