@@ -52,10 +52,13 @@ struct Buffer {
   DType dtype = DType::float32;
 
   constexpr explicit operator bool() const { return data != nullptr; }
+  bool operator==(const Buffer&) const = default;
 };
 
 // What is the same for all rows.
 struct RowSettings {
+  bool operator==(const RowSettings&) const = default;
+
   double sign = 1;  // -1 for softmin
   double temperature = 1;
   double softcap = 0;              // 0 for none

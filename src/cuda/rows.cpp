@@ -5,6 +5,7 @@
 #include "cuda/tile_arguments.hpp"
 #include "cuda/tiles.hpp"
 #include "ops/row_ops.hpp"
+#include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
 
 namespace sumexp::gpu {
@@ -38,12 +39,17 @@ void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const 
 void run_rows(const RowProblem& problem, Device device, const Context& context) {
   const DeviceGuard guard(device);
   const plan::DeviceLimits limits = limits_of(device, context);
-  const plan::RowPlan plan(problem, limits, context.hints);
   if (context.explanation != nullptr) {
-    *context.explanation += plan.describe();
+    *context.explanation += plan::RowPlan(problem, limits, context.hints).describe();
     return;
   }
   note_use(problem, context.stream);
+  thread_local plan::RecentPlans recent;
+  if (const plan::TilePlan* tiles = recent.find(problem, context.hints, device.index)) {
+    return launch_tiles(problem, *tiles, limits, context.stream);
+  }
+  const plan::RowPlan plan(problem, limits, context.hints);
+  if (plan.is_single_launch()) plan.for_each_launch(nullptr, [](const plan::TilePlan& tiles) { recent.keep(tiles); });
   std::optional<Tensor> states;
   if (const std::int64_t values = plan.scratch_values()) states = scratch(values, problem.accumulator, device, context);
   plan.for_each_launch(states ? states->data() : nullptr,

@@ -14,6 +14,7 @@ class RowPlan {
   RowPlan(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
 
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
+  [[nodiscard]] bool is_single_launch() const;
   // How many values of the accumulator's dtype the launches need for partial states.
   [[nodiscard]] std::int64_t scratch_values() const;
 
@@ -31,7 +32,6 @@ class RowPlan {
   [[nodiscard]] std::string describe() const;
 
  private:
-  [[nodiscard]] bool is_single_launch() const;
   [[nodiscard]] std::int64_t first_state_count() const;
   [[nodiscard]] bool emits_from(std::int64_t states) const;
   [[nodiscard]] std::vector<TilePlan> split_launches(void* scratch) const;

@@ -1,0 +1,46 @@
+#include "plan/recent_plans.hpp"
+
+namespace sumexp::plan {
+
+const TilePlan* RecentPlans::find(const RowProblem& problem, const PlanHints& hints, int device) {
+  constexpr std::intptr_t kWidestAlignment = 256;  // that a plan may depend on
+  std::vector<std::int64_t>& layout = sought_.layout;
+  layout = {problem.width,
+            static_cast<int>(problem.op),
+            static_cast<int>(problem.accumulator),
+            problem.states_in,
+            device,
+            static_cast<int>(hints.strategy),
+            hints.threads,
+            hints.lanes,
+            hints.rows,
+            hints.parts,
+            hints.portable,
+            problem.rows.size()};
+  for (const std::int64_t size : problem.rows) layout.push_back(size);
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const RowOperand& operand = problem.operands[slot];
+    if (!operand && slot != kQuery) continue;
+    const std::intptr_t alignment = reinterpret_cast<std::intptr_t>(operand.data) % kWidestAlignment;
+    layout.push_back((alignment << 16) + (slot << 8) + static_cast<int>(operand.dtype));
+    layout.push_back(operand.axis_stride);
+    for (int d = 0; d < problem.rows.size(); ++d) layout.push_back(operand.strides[d]);
+  }
+  sought_.settings = problem.settings;
+
+  for (Entry& entry : entries_) {
+    if (entry.key != sought_) continue;
+    for (int slot = 0; slot < kSlots; ++slot)
+      entry.tiles.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
+    return &entry.tiles;
+  }
+  return nullptr;
+}
+
+void RecentPlans::keep(const TilePlan& tiles) {
+  Entry& entry = entries_.size() < kCapacity ? entries_.emplace_back() : entries_[oldest_++ % kCapacity];
+  entry.key = sought_;
+  entry.tiles = tiles;
+}
+
+}  // namespace sumexp::plan

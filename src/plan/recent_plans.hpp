@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "plan/tile_plan.hpp"
+#include "sumexp/context.hpp"
+
+namespace sumexp::plan {
+
+// The last few plans of one launch. Programs repeat their shapes, and planning takes a good part of a small call's
+// time.
+class RecentPlans {
+ public:
+  // The plan of an earlier problem that differs only in where its arrays lie, moved to this one's arrays; or null.
+  const TilePlan* find(const RowProblem& problem, const PlanHints& hints, int device);
+  // Keeps the plan of the problem that `find` last missed.
+  void keep(const TilePlan& tiles);
+
+ private:
+  static constexpr std::size_t kCapacity = 16;
+
+  struct Key {
+    std::vector<std::int64_t> layout;
+    RowSettings settings;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  struct Entry {
+    Key key;
+    TilePlan tiles;
+  };
+
+  Key sought_;
+  std::vector<Entry> entries_;
+  std::size_t oldest_ = 0;
+};
+
+}  // namespace sumexp::plan
