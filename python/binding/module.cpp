@@ -14,7 +14,7 @@ namespace sumexp::python {
 namespace {
 
 auto& kernels() {
-  static std::unordered_map<std::string_view, Kernel::Body> by_name;
+  static std::unordered_map<std::string_view, Kernel> by_name;
   return by_name;
 }
 
@@ -26,8 +26,8 @@ auto& definitions() {
 nb::object run_kernel(std::string_view name, const nb::tuple& arguments) {
   const auto found = kernels().find(name);
   if (found == kernels().end()) throw nb::key_error("no kernel has this name");
-  Call call(found->first.data(), arguments);
-  return found->second(call);
+  Call call(found->second.name, arguments);
+  return found->second.body(call);
 }
 
 nb::object run(std::string_view name, const nb::tuple& arguments) {
@@ -73,7 +73,7 @@ void define_module(nb::module_& module) {
 
 }  // namespace
 
-Kernel::Kernel(const char* name, Body body) noexcept { kernels().emplace(name, body); }
+Kernel::Kernel(const char* name, Body body) noexcept : name(name), body(body) { kernels().emplace(name, *this); }
 
 Definitions::Definitions(void (*define)(nb::module_&)) noexcept { definitions().push_back(define); }
 

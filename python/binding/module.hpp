@@ -11,6 +11,9 @@ class Call;
 struct Kernel {
   using Body = nb::object (*)(Call& call);
   Kernel(const char* name, Body body) noexcept;
+
+  const char* name;
+  Body body;
 };
 
 // Anything else: classes and plain functions of `sumexp._core`.

@@ -28,7 +28,7 @@ class NumPyKind : public ArrayKind {
     Dims strides(std::span(PyArray_STRIDES(array), rank));
     for (std::int64_t& stride : strides) stride >>= std::countr_zero(static_cast<unsigned>(size_of(dtype)));
     const Dims shape(std::span(PyArray_DIMS(array), rank));
-    return Tensor({PyArray_DATA(array), dtype, shape, strides, cpu(), PyArray_ISWRITEABLE(array)}, nullptr);
+    return Tensor({PyArray_DATA(array), dtype, shape, strides, cpu(), PyArray_ISWRITEABLE(array) != 0}, nullptr);
   }
 
   // A 0-d result becomes a scalar, as from NumPy's own functions.

@@ -49,7 +49,8 @@ bool holds(DType dtype, const Operand& operand) {
   if_number(operand, [&]<class Number>(Number number) {
     visit(dtype, [&]<class T>(T) {
       if constexpr (std::is_integral_v<T> && std::is_integral_v<Number>) {
-        fits = Int128{number} >= std::numeric_limits<T>::min() && Int128{number} <= std::numeric_limits<T>::max();
+        const auto wide = static_cast<Int128>(number);
+        fits = wide >= std::numeric_limits<T>::min() && wide <= std::numeric_limits<T>::max();
       }
     });
   });

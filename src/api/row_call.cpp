@@ -82,7 +82,8 @@ void RowCall::read_rows(Slot slot, const View& view, const char* role, bool keep
 }
 
 const View& RowCall::floating(const View& view) {
-  if (is_floating(view.dtype())) return view;
+  if (is_floating(view.dtype()))
+    return view;  // NOLINT(bugprone-return-const-ref-from-parameter): views outlive the call
   check_device(view, device(), "an operand");
   const View distinct = without_repeats(view, view.rank());
   const Tensor copy =

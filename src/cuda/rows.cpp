@@ -5,6 +5,7 @@
 #include "cuda/tile_arguments.hpp"
 #include "cuda/tiles.hpp"
 #include "ops/row_ops.hpp"
+#include "plan/knob.hpp"
 #include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
 
@@ -49,7 +50,9 @@ void run_rows(const RowProblem& problem, Device device, const Context& context) 
     return launch_tiles(problem, *tiles, limits, context.stream);
   }
   const plan::RowPlan plan(problem, limits, context.hints);
-  if (plan.is_single_launch()) plan.for_each_launch(nullptr, [](const plan::TilePlan& tiles) { recent.keep(tiles); });
+  if (plan.is_single_launch() && !plan::knobs_are_on()) {
+    plan.for_each_launch(nullptr, [](const plan::TilePlan& tiles) { recent.keep(tiles); });
+  }
   std::optional<Tensor> states;
   if (const std::int64_t values = plan.scratch_values()) states = scratch(values, problem.accumulator, device, context);
   plan.for_each_launch(states ? states->data() : nullptr,

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <string>
 namespace sumexp::plan {
+inline bool knobs_are_on() { return std::getenv("SUMEXP_KNOBS") != nullptr; }
 inline int knob(const char* name, int value) {
   static const bool on = std::getenv("SUMEXP_KNOBS") != nullptr;
   if (!on) return value;

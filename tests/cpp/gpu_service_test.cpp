@@ -131,7 +131,8 @@ TEST_P(GpuService, MemoryStaysLevelOverManyCalls) {
     return std::pair(mallinfo2().uordblks, results.size());
   };
   const auto [heap_before, few_results] = heap_and_pool_after(5000);
-  const auto [heap_after, many_results] = heap_and_pool_after(static_cast<int>(100000 * setting("SUMEXP_TEST_SCALE", 1)));
+  const auto [heap_after, many_results] =
+      heap_and_pool_after(static_cast<int>(100000 * setting("SUMEXP_TEST_SCALE", 1)));
   EXPECT_LE(heap_after, heap_before + (256 << 10));
   // Results and scratch share a pool, so a leak of either would move the results on.
   EXPECT_LE(many_results, few_results + 2);
@@ -143,7 +144,8 @@ TEST_P(GpuService, GivesTheSameBitsOnEveryRun) {
     const Array targets(cuda(), DType::int64, {shape[0]}, Values(shape[0], 3));
     const auto bits = [&] {
       const LossAndGradient result = cross_entropy_with_gradient({}, problem.x, targets, {}, {problem.y}, on(nullptr));
-      return std::pair(download(result.loss.data(), cuda(), 4), download(problem.y.data(), cuda(), problem.y.size() * 4));
+      return std::pair(download(result.loss.data(), cuda(), 4),
+                       download(problem.y.data(), cuda(), problem.y.size() * 4));
     };
     const auto first = bits();
     for (int run = 0; run < 100; ++run) ASSERT_TRUE(bits() == first) << shape << ", run " << run;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/layout.hpp"
+#include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
 #include "plan/tile_index.hpp"
 #include "plan/topk_plan.hpp"
@@ -316,6 +317,40 @@ TEST(TilePlan, PartialStatesStayUnderOnePercentOfADenseInput) {
     const RowPlan row_plan(problem, kDevices.at(seed % kDevices.size()), {});
     ASSERT_LE(row_plan.scratch_values() * 4, problem.width * problem.rows[0] * 2 / 100 + (4 << 20))
         << row_plan.describe();
+  }
+}
+
+TEST(RecentPlans, ServeTheSameProblemAtOtherAddressesAndNoOther) {
+  RecentPlans recent;
+  for (int seed = 0; seed < 2000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    RowProblem problem = Generator(seed).problem(1e6);
+    const int device = seed;  // so that no earlier problem can match
+    const RowPlan first(problem, kH100, {});
+    if (!first.is_single_launch()) continue;
+    EXPECT_EQ(recent.find(problem, {}, device), nullptr);
+    first.for_each_launch(nullptr, [&](const TilePlan& plan) { recent.keep(plan); });
+
+    for (int slot = 0; slot < kSlots; ++slot) {
+      RowOperand& operand = problem.operands[slot];
+      if (operand) operand.data = fake_address(number_of(operand.data) + 512L * (slot + 1));
+    }
+    const TilePlan* found = recent.find(problem, {}, device);
+    ASSERT_NE(found, nullptr);
+    RowPlan(problem, kH100, {}).for_each_launch(nullptr, [&](const TilePlan& plan) {
+      EXPECT_TRUE(std::ranges::equal(found->data, plan.data));
+      EXPECT_TRUE(std::ranges::equal(found->staging, plan.staging, {}, &Staging::offset, &Staging::offset));
+      EXPECT_EQ(found->blocks, plan.blocks);
+    });
+
+    std::vector<RowProblem> others(5, problem);
+    others[0].width += 1;
+    others[1].operands[kScores].axis_stride += 1;
+    others[2].operands[kScores].data = fake_address(number_of(problem[kScores].data) + 8);
+    others[3].operands[kLengths] = problem[kScores];
+    others[4].settings.softcap = 1;
+    for (const RowProblem& other : others) EXPECT_EQ(recent.find(other, {}, device), nullptr);
+    EXPECT_EQ(recent.find(problem, {.portable = true}, device), nullptr);
   }
 }
 
