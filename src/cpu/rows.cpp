@@ -16,7 +16,7 @@ void explain(const RowProblem& problem, const Tiling& tiling, std::string& text)
 }  // namespace
 
 void run_rows(const RowProblem& problem, const Context& context) {
-  const Tiling tiling = tile_rows(problem, SUMEXP_FOR_TARGET(vector_bytes)(), context.hints);
+  const Tiling tiling = tile_rows(problem, SUMEXP_FOR_TARGET(vector_unit)(), context.hints);
   if (context.explanation != nullptr) return explain(problem, tiling, *context.explanation);
   const RowOperand& upstream = problem[kUpstream];
   if (problem.settings.skip_if_unit_upstream &&
@@ -26,7 +26,7 @@ void run_rows(const RowProblem& problem, const Context& context) {
 }
 
 void select_top(const RowProblem& problem, const Selection& selection, const Context& context) {
-  const Tiling tiling = tile_selection(problem, selection.k, SUMEXP_FOR_TARGET(vector_bytes)(), context.hints);
+  const Tiling tiling = tile_selection(problem, selection.k, SUMEXP_FOR_TARGET(vector_unit)(), context.hints);
   if (context.explanation != nullptr) return explain(problem, tiling, *context.explanation);
   (tiling.along ? SUMEXP_FOR_TARGET(select_along) : SUMEXP_FOR_TARGET(select_across))(problem, tiling, selection);
 }

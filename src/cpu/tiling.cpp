@@ -44,6 +44,16 @@ bool prefers_along(const RowProblem& problem, int dim, std::int64_t lanes) {
   return !rows_lie_side_by_side(problem, dim) && problem.width >= std::max<std::int64_t>(4 * lanes, 16);
 }
 
+// These do so little arithmetic that a separate pass to convert would double their time.
+bool is_backward_in_halves(const RowProblem& problem) {
+  const RowOperand& out = problem[kOut];
+  const auto is_like_out = [&](Slot slot) {
+    return problem[slot].dtype == out.dtype && problem[slot].axis_stride == 1;
+  };
+  return (problem.op == RowOp::softmax_backward || problem.op == RowOp::log_softmax_backward) && out &&
+         size_of(out.dtype) == 2 && is_like_out(kFirst) && is_like_out(kSecond) && is_like_out(kOut);
+}
+
 Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, const PlanHints& hints) {
   const std::int64_t size = size_of(problem.accumulator);
   const std::int64_t width = std::max<std::int64_t>(problem.width, 1);
@@ -66,19 +76,23 @@ Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, c
           .blocks = problem.rows.product() / run * ceil_div(run, rows),
           .pieces = ceil_div(width, places),
           .tile_bytes = rows * (places + 2) * size * 2,
-          .forced_parts = hints.strategy == PlanHints::Strategy::split ? std::max(hints.parts, 2) : 0};
+          .forced_parts = hints.strategy == PlanHints::Strategy::split ? std::max(hints.parts, 2) : 0,
+          .stored = problem.accumulator};
 }
 
 }  // namespace
 
-Tiling tile_rows(const RowProblem& problem, int vector_bytes, const PlanHints& hints) {
-  const std::int64_t lanes = std::max(vector_bytes / size_of(problem.accumulator), 1);
+Tiling tile_rows(const RowProblem& problem, VectorUnit unit, const PlanHints& hints) {
+  const std::int64_t lanes = std::max(unit.bytes / size_of(problem.accumulator), 1);
   const int dim = choose_run_dim(problem, lanes);
-  return cut(problem, dim, hints.lanes > 0 ? hints.lanes > 1 : prefers_along(problem, dim, lanes), lanes, hints);
+  Tiling tiling =
+      cut(problem, dim, hints.lanes > 0 ? hints.lanes > 1 : prefers_along(problem, dim, lanes), lanes, hints);
+  if (tiling.along && unit.converts_halves && is_backward_in_halves(problem)) tiling.stored = problem[kOut].dtype;
+  return tiling;
 }
 
-Tiling tile_selection(const RowProblem& problem, std::int64_t k, int vector_bytes, const PlanHints& hints) {
-  const std::int64_t lanes = std::max(vector_bytes / size_of(problem.accumulator), 1);
+Tiling tile_selection(const RowProblem& problem, std::int64_t k, VectorUnit unit, const PlanHints& hints) {
+  const std::int64_t lanes = std::max(unit.bytes / size_of(problem.accumulator), 1);
   const int dim = choose_run_dim(problem, lanes);
   // Sorted lists cost k steps a place, where a shortlist costs a few sorts a row.
   const bool lists_fit = k <= kMostListEntries && problem.width <= std::numeric_limits<std::int32_t>::max();

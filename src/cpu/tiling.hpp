@@ -8,6 +8,11 @@
 
 namespace sumexp::host {
 
+struct VectorUnit {
+  int bytes;
+  bool converts_halves;
+};
+
 // How a row problem is cut up. A block is a run of rows, a piece is a span of their places, and a tile is one piece
 // of one block. It depends on the problem alone, never on the threads, so neither do the results.
 struct Tiling {
@@ -19,12 +24,13 @@ struct Tiling {
   std::int64_t pieces = 1;  // a row; at least 1
   std::int64_t tile_bytes = 0;  // a measure of the work
   std::int64_t forced_parts = 0;
+  DType stored = DType::float32;  // in which kernels read kFirst and kSecond and write kOut; mostly the accumulator
 };
 
 // The hints are for tests. `lanes` of 1 asks for vectors across rows and more for vectors along them, `rows` gives the
 // rows of a block, and `parts` the pieces of a row, which the split strategy shares among threads.
-Tiling tile_rows(const RowProblem& problem, int vector_bytes, const PlanHints& hints);
-Tiling tile_selection(const RowProblem& problem, std::int64_t k, int vector_bytes, const PlanHints& hints);
+Tiling tile_rows(const RowProblem& problem, VectorUnit unit, const PlanHints& hints);
+Tiling tile_selection(const RowProblem& problem, std::int64_t k, VectorUnit unit, const PlanHints& hints);
 
 // How many pieces of a block one thread takes: all of them, or a power of two if blocks are too few to share evenly.
 std::int64_t pieces_per_part(const Tiling& tiling);

@@ -6,14 +6,10 @@ namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
 constexpr std::int64_t kMostScratchWeightBytes = 16 << 10;
+constexpr std::size_t kRoundStrideBytes = 1024;
 
 void* element(const Buffer& buffer, std::int64_t offset) {
   return static_cast<std::byte*>(buffer.data) + offset * size_of(buffer.dtype);
-}
-
-template <class T>
-bool is_plane(const Patch& patch) {
-  return patch.dtype == dtype_of<T> && patch.step == 1;
 }
 
 }  // namespace
@@ -44,12 +40,21 @@ SUMEXP_INLINE Patch Block<T>::patch_of(Slot slot, int places) const {
 }
 
 template <class T>
+SUMEXP_INLINE bool Block<T>::is_used_in_place(Slot slot, const Patch& patch) const {
+  const bool is_stored = slot == kFirst || slot == kSecond || slot == kOut;
+  if (patch.dtype != (is_stored ? tiling_.stored : dtype_of<T>) || patch.step != 1) return false;
+  if (tiling_.along) return true;
+  // Lines a round number of bytes apart evict each other, so a tile that is read several times is worth a copy.
+  // Pieces are emitted into scratch, which leaves time to fetch their result.
+  const bool evict = patch.line_stride * sizeof(T) % kRoundStrideBytes == 0;
+  return patch.count % kLanes<T> == 0 && (tiling_.pieces > 1 ? slot != kOut : !evict);
+}
+
+template <class T>
 SUMEXP_INLINE Plane<const T> Block<T>::load_operand(Slot slot) const {
   if (!problem_[slot]) return {};
   Patch patch = patch_of(slot, this->needed_places_);
-  // Across rows, strided lines may evict each other, so a tile that is read several times is worth a copy.
-  const bool suits = tiling_.along || (tiling_.pieces > 1 && patch.count % kLanes<T> == 0);
-  if (suits && is_plane<T>(patch)) return {static_cast<const T*>(patch.data), patch.line_stride};
+  if (is_used_in_place(slot, patch)) return {static_cast<const T*>(patch.data), patch.line_stride};
   // A broadcast line is loaded once. Scoring overwrites the scores and the mask, so it goes where that happens last.
   const bool is_broadcast = patch.line_stride == 0 && patch.lines > 1;
   const Plane<T> to = is_broadcast ? Plane<T>{plane(slot).line(patch.lines - 1), 0} : plane(slot);
@@ -90,10 +95,15 @@ void Block<T>::load_piece(std::int64_t piece) {
   tile_.keep = tile_.slope = {};
   tile_.scored = false;
 
-  const Slot lead = problem_[kScores] ? kScores : kFirst;
   const std::int64_t end = first_place_ + tile_.places;
-  const std::int64_t to_next = end == problem_.width ? tile_.rows * run_stride(lead) : end * problem_[lead].axis_stride;
-  tile_.ahead = {lookahead(lead, to_next), Lookahead(this)};
+  const auto next_tile_of = [&](Slot slot) SUMEXP_INLINE_LAMBDA {
+    return lookahead(slot, end == problem_.width ? tile_.rows * run_stride(slot) : end * problem_[slot].axis_stride);
+  };
+  const bool has_peaks =
+      problem_.op != RowOp::softmax_backward && problem_.op != RowOp::log_softmax_backward && problem_[kScores];
+  const Slot second = has_peaks ? kFirst : kSecond;
+  tile_.ahead = {next_tile_of(has_peaks ? kScores : kFirst), problem_[second] ? next_tile_of(second) : Lookahead(this),
+                 Lookahead(this)};
 
   if (scoring.bias || scoring.mask || scoring.lengths) scoring.keep = plane(kMask);
   if (!scoring.keep && !scoring.capped) return;
@@ -105,8 +115,8 @@ void Block<T>::load_piece(std::int64_t piece) {
 template <class T>
 void Block<T>::open_out() {
   const Patch patch = patch_of(kOut, tile_.places);
-  const bool in_place = tiling_.along && is_plane<T>(patch);
-  tile_.out = in_place ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
+  tile_.out =
+      is_used_in_place(kOut, patch) ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
   tile_.ahead.output = lookahead(kOut, first_place_ * problem_[kOut].axis_stride);
 }
 
@@ -116,7 +126,7 @@ void Block<T>::fold_before_emitting(bool keeps_weights) {
   if (!keeps_weights) return;
   tile_.weights = plane(kOutPlane);
   // Weights that outgrow the first cache go into `out` itself, which saves a plane in the second.
-  const bool is_large = tile_.places * std::int64_t{sizeof(T)} > kMostScratchWeightBytes;
+  const bool is_large = tiling_.along && tile_.places * std::int64_t{sizeof(T)} > kMostScratchWeightBytes;
   const auto is_out = [&](Plane<const T> other) { return other.data == tile_.out.data; };
   if (!is_large || is_out(tile_.weights) || is_out(tile_.keys) || is_out(tile_.first)) return;
   tile_.weights = tile_.out;

@@ -38,6 +38,7 @@ class Block : public BlockRows<T> {
   [[nodiscard]] Plane<T> plane(int name) const { return {planes_[name], pitch_}; }
   [[nodiscard]] Patch patch_of(Slot slot, int places) const;
   [[nodiscard]] Patch patch_of_fields(Slot slot, std::int64_t first, int fields) const;
+  [[nodiscard]] bool is_used_in_place(Slot slot, const Patch& patch) const;
   [[nodiscard]] Plane<const T> load_operand(Slot slot) const;
   // Over a tile of an operand, which starts `offset` elements after the block does.
   [[nodiscard]] Lookahead lookahead(Slot slot, std::int64_t offset) const;

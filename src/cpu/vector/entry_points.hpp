@@ -8,7 +8,7 @@ namespace sumexp::host {
 
 // clang-format off
 SUMEXP_DECLARE_FOR_TARGETS(
-    int vector_bytes();
+    VectorUnit vector_unit();
     void run_tiles(const RowProblem& problem, const Tiling& tiling);
     void select_along(const RowProblem& problem, const Tiling& tiling, const Selection& selection);
     void select_across(const RowProblem& problem, const Tiling& tiling, const Selection& selection);)

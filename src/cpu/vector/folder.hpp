@@ -14,7 +14,7 @@ class Folder : public Block<T> {
  public:
   Folder(const RowProblem& problem, const Tiling& tiling, int own_fields = kMostRowFields)
       : Block<T>(problem, tiling, own_fields + kMostStateFields * levels_for(problem, tiling)),
-        kernels(kernels_for<T>(problem.op, tiling.along)),
+        kernels(kernels_for<T>(problem.op, tiling)),
         own_fields_(own_fields) {}
 
   // Values a row for the caller's own use.

@@ -14,10 +14,10 @@ constexpr int kMostBriefTerms = 24;
 template <class Op>
 constexpr bool kKeepsWeights = Op::kEmitsWeight && Op::kPeaks == 1;
 
-template <class Op, class T, bool kAlong, bool kBrief>
+template <class Rows, bool kBrief, class T>
 SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
   using V = Vector<T>;
-  using Rows = Strip<Op, T, kAlong>;
+  using Op = typename Rows::Op;
   constexpr int kChains = 4;
   const Rows strip(tile, row);
 #pragma GCC unroll 2
@@ -36,7 +36,7 @@ SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
     strip.with_tail(take);
     const V found =
         ops::finite_peak(kBrief ? highest[0] : max(max(highest[0], highest[1]), max(highest[2], highest[3])));
-    if constexpr (kAlong) {
+    if constexpr (Rows::kAlong) {
       states.line(peak)[row] = max_of_lanes(found);
     } else {
       store(found, states.line(peak) + row);
@@ -44,26 +44,34 @@ SUMEXP_INLINE void find_peaks(const Tile<T>& tile, int row, Plane<T> states) {
   }
 }
 
-template <class Op, class T, bool kAlong, bool kBrief>
+template <class Rows, bool kBrief, class T>
 SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Lookaheads& ahead) {
   using V = Vector<T>;
-  using Rows = Strip<Op, T, kAlong>;
+  using Op = typename Rows::Op;
   using State = typename Rows::State;
   const Rows strip(tile, row);
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
   const auto peaks = strip.template per_row<State>(states);
+  const auto add = [](State& state, const State& part) SUMEXP_INLINE_LAMBDA {
+#pragma GCC unroll 8
+    for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = state.sums()[i] + part.sums()[i];
+  };
   const auto fold_into = [&](State& state, int index, auto span) SUMEXP_INLINE_LAMBDA {
     ops::Place<V> place = strip.read(index, span);
     ops::weigh(place, peaks, strip.scaling());
     if constexpr (kKeepsWeights<Op>) {
       if (tile.weights) store(place.weight[0], strip.at(tile.weights, index), span);
     }
-    Op::fold(state.sums(), place, constants);
-    ahead.advance<kAlong>();
-  };
-  const auto add = [](State& state, const State& part) SUMEXP_INLINE_LAMBDA {
-#pragma GCC unroll 8
-    for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = state.sums()[i] + part.sums()[i];
+    if constexpr (Op::kPeaks > 0) {
+      Op::fold(state.sums(), place, constants);
+    } else {
+      // With no exponential to wait for, the chain through the sums sets the pace, so it has only an addition.
+      State single = State::empty();
+      Op::fold(single.sums(), place, constants);
+      add(state, single);
+    }
+    ahead.advance<Rows::kAlong>();
+    if constexpr (Op::kOperands + Op::kPeaks > 1 && !Op::kHasTarget) ahead.second_input.advance<Rows::kAlong>();
   };
 
   constexpr int kShort = kTermsPerSum * Rows::kStep;
@@ -81,10 +89,11 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Look
     }
     add(total, middle);
   }
-  if (kAlong && tile.is_folded) ahead.output.rush((tile.places - strip.visible()) / Rows::kStep);  // the hidden places
+  if (Rows::kAlong && tile.is_folded)
+    ahead.output.rush((tile.places - strip.visible()) / Rows::kStep);  // the hidden places
 #pragma GCC unroll 8
   for (int i = 0; i < Op::kSums; ++i) {
-    if constexpr (kAlong) {
+    if constexpr (Rows::kAlong) {
       states.line(Op::kPeaks + i)[row] = sum_of_lanes(total.sums()[i]);
     } else {
       store(total.sums()[i], states.line(Op::kPeaks + i) + row);
@@ -93,32 +102,32 @@ SUMEXP_INLINE void find_sums(const Tile<T>& tile, int row, Plane<T> states, Look
 }
 
 // A brief tile has so few vectors a strip that one running sum takes them, and setting up more would cost more.
-template <class Op, class T, bool kAlong, bool kBrief>
+template <class Rows, bool kBrief, class T>
 void fold_tile(const Tile<T>& shared_tile, Plane<T> states) {
   const Tile<T> tile = shared_tile;
-  constexpr int kRows = Strip<Op, T, kAlong>::kRows;
+  using Op = typename Rows::Op;
   if constexpr (Op::kPeaks > 0) {
-    for (int row = 0; row < tile.rows; row += kRows) find_peaks<Op, T, kAlong, kBrief>(tile, row, states);
+    for (int row = 0; row < tile.rows; row += Rows::kRows) find_peaks<Rows, kBrief>(tile, row, states);
   }
   Lookaheads ahead = tile.ahead;
-  for (int row = 0; row < tile.rows; row += kRows) {
-    find_sums<Op, T, kAlong, kBrief>(tile, row, states, ahead);
-    ahead.end_strip<kAlong>();
+  for (int row = 0; row < tile.rows; row += Rows::kRows) {
+    find_sums<Rows, kBrief>(tile, row, states, ahead);
+    ahead.end_strip<Rows::kAlong>();
   }
   if constexpr (Op::kPicks) {
     for (int row = 0; row < tile.rows; ++row) {
       const auto target = static_cast<int>(tile.target[row]);
       if (target < 0) continue;
-      const T key = kAlong ? tile.keys.line(row)[target] : tile.keys.line(target)[row];
+      const T key = Rows::kAlong ? tile.keys.line(row)[target] : tile.keys.line(target)[row];
       states.line(Op::kPeaks + Op::kSums - 1)[row] = tile.scored ? key : key * tile.inputs.line(0)[row];
     }
   }
 }
 
-template <class Op, class T, bool kAlong>
+template <class Rows, class T>
 void fold(const Tile<T>& tile, Plane<T> states) {
-  const bool is_brief = tile.places <= kMostBriefTerms * Strip<Op, T, kAlong>::kStep;
-  (is_brief ? fold_tile<Op, T, kAlong, true> : fold_tile<Op, T, kAlong, false>)(tile, states);
+  const bool is_brief = tile.places <= kMostBriefTerms * Rows::kStep;
+  (is_brief ? fold_tile<Rows, true, T> : fold_tile<Rows, false, T>)(tile, states);
 }
 
 template <class T, class Fields>
@@ -150,10 +159,10 @@ void finish(const Tile<T>& shared_tile, Plane<const T> states, Plane<T> finished
 }
 
 // The fast form is for plain tiles whose weights, if the operation needs them, were kept.
-template <class Op, class T, bool kAlong, bool kFast>
+template <class Rows, bool kFast, class T>
 void emit_tile(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T> finished) {
   using V = Vector<T>;
-  using Rows = Strip<Op, T, kAlong>;
+  using Op = typename Rows::Op;
   const Tile<T> tile = shared_tile;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
   Lookaheads ahead = tile.ahead;
@@ -174,49 +183,55 @@ void emit_tile(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T>
         place.weight[0] = load(strip.at(tile.weights, index), span) * shrinking;
       } else {
         ops::weigh(place, state, strip.scaling());
-        if (!tile.is_folded) ahead.advance<kAlong>();
+        if (!tile.is_folded) ahead.advance<Rows::kAlong>();
       }
       const V value =
           !kFast && tile.keep ? ops::emit_or_hide<Op>(of_row, place, constants) : Op::emit(of_row, place, constants);
-      store(value, strip.at(tile.out, index), span);
+      strip.write(value, index, span);
     };
     for (int index = 0; index < strip.whole(); index += Rows::kStep) emit_vector(index, Whole{});
     strip.with_tail(emit_vector);
-    ahead.end_strip<kAlong>();
-    if (kAlong && strip.visible() < tile.places) {
-      T* hidden = strip.at(tile.out, strip.visible());
+    ahead.end_strip<Rows::kAlong>();
+    if (Rows::kAlong && strip.visible() < tile.places) {
       for_each_vector<T>(tile.places - strip.visible(), [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-        store(ops::constant<V>(Op::kHiddenValue), hidden + index, span);
+        strip.write(ops::constant<V>(Op::kHiddenValue), strip.visible() + index, span);
       });
     }
   }
 }
 
-template <class Op, class T, bool kAlong>
+template <class Rows, class T>
 void emit(const Tile<T>& tile, Plane<const T> states, Plane<const T> finished) {
-  const bool is_fast = !tile.keep && !tile.slope && (!kKeepsWeights<Op> || tile.weights);
-  (is_fast ? emit_tile<Op, T, kAlong, true> : emit_tile<Op, T, kAlong, false>)(tile, states, finished);
+  const bool is_fast = !tile.keep && !tile.slope && (!kKeepsWeights<typename Rows::Op> || tile.weights);
+  (is_fast ? emit_tile<Rows, true, T> : emit_tile<Rows, false, T>)(tile, states, finished);
+}
+
+template <class Rows>
+Kernels<typename Rows::T> kernels_of() {
+  using Op = typename Rows::Op;
+  using T = typename Rows::T;
+  static_assert(ops::State<Op, T>::kFields <= kMostStateFields);
+  static_assert(kFieldsOf<typename Op::template Row<T>, T> <= kMostRowFields);
+  Kernels<T> kernels{
+      ops::State<Op, T>::kFields, kKeepsWeights<Op>, fold<Rows, T>, merge<Op, T>, finish<Op, T>, nullptr};
+  if constexpr (Op::kEmits) kernels.emit = emit<Rows, T>;
+  return kernels;
 }
 
 }  // namespace
 
 template <class T>
-Kernels<T> kernels_for(RowOp op, bool along) {
+Kernels<T> kernels_for(RowOp op, const Tiling& tiling) {
   return ops::visit(op, [&]<class Op>(Op) {
-    static_assert(ops::State<Op, T>::kFields <= kMostStateFields);
-    static_assert(kFieldsOf<typename Op::template Row<T>, T> <= kMostRowFields);
-    Kernels<T> kernels{ops::State<Op, T>::kFields,
-                       kKeepsWeights<Op>,
-                       along ? fold<Op, T, true> : fold<Op, T, false>,
-                       merge<Op, T>,
-                       finish<Op, T>,
-                       nullptr};
-    if constexpr (Op::kEmits) kernels.emit = along ? emit<Op, T, true> : emit<Op, T, false>;
-    return kernels;
+    if constexpr (std::derived_from<Op, ops::BackwardOp> && std::same_as<T, float> && kHasFloat16) {
+      if (tiling.stored == DType::float16) return kernels_of<Strip<Op, T, true, Float16>>();
+      if (tiling.stored == DType::bfloat16) return kernels_of<Strip<Op, T, true, BFloat16>>();
+    }
+    return tiling.along ? kernels_of<Strip<Op, T, true>>() : kernels_of<Strip<Op, T, false>>();
   });
 }
 
-template Kernels<float> kernels_for(RowOp, bool);
-template Kernels<double> kernels_for(RowOp, bool);
+template Kernels<float> kernels_for(RowOp, const Tiling&);
+template Kernels<double> kernels_for(RowOp, const Tiling&);
 
 }  // namespace sumexp::host::SUMEXP_TARGET

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/tiling.hpp"
 #include "cpu/vector/tile.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
@@ -19,6 +20,6 @@ struct Kernels {
 };
 
 template <class T>
-Kernels<T> kernels_for(RowOp op, bool along);
+Kernels<T> kernels_for(RowOp op, const Tiling& tiling);
 
 }  // namespace sumexp::host::SUMEXP_TARGET

@@ -49,6 +49,7 @@ class Lookahead {
 // Of the next tile's input, and of this tile's output.
 struct Lookaheads {
   Lookahead input;
+  Lookahead second_input;  // advanced only by operations that have one
   Lookahead output;
 
   template <bool kAlong>
@@ -61,6 +62,7 @@ struct Lookaheads {
   SUMEXP_INLINE void end_strip() {
     if constexpr (kAlong) {
       input.start_next_run();
+      second_input.start_next_run();
       output.start_next_run();
     }
   }

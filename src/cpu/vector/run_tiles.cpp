@@ -3,6 +3,7 @@
 #include "cpu/threads.hpp"
 #include "cpu/vector/entry_points.hpp"
 #include "cpu/vector/folder.hpp"
+#include "cpu/vector/stored.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
@@ -89,7 +90,7 @@ bool keeps_weights_of_pieces(const RowProblem& problem, const Tiling& tiling) {
   return tiling.pieces > 1 && tiling.pieces <= kMostKeptPieces && tiling.along && tiling.rows == 1 && emits(problem) &&
          !problem[kStatesIn] && out.dtype == dtype_of<T> && out.axis_stride == 1 &&
          std::none_of(problem.operands.begin(), &out, [&](const Buffer& input) { return input.data == out.data; }) &&
-         kernels_for<T>(problem.op, true).keeps_weights;
+         kernels_for<T>(problem.op, tiling).keeps_weights;
 }
 
 template <class T>
@@ -116,7 +117,7 @@ void run_whole_rows(const RowProblem& problem, const Tiling& tiling) {
 template <class T>
 void run_parts(const RowProblem& problem, const Tiling& tiling, std::int64_t part_pieces) {
   const std::int64_t parts = ceil_div(tiling.pieces, part_pieces);
-  const int fields = kernels_for<T>(problem.op, tiling.along).state_fields;
+  const int fields = kernels_for<T>(problem.op, tiling).state_fields;
   const std::int64_t size = std::int64_t{fields} * tiling.rows;
   const std::int64_t peaks = keeps_weights_of_pieces<T>(problem, tiling) ? tiling.pieces : 0;
   const std::shared_ptr<void> memory =
@@ -174,7 +175,7 @@ void run(const RowProblem& problem, const Tiling& tiling) {
 
 }  // namespace
 
-int vector_bytes() { return kLanes<float> * sizeof(float); }
+VectorUnit vector_unit() { return {kLanes<float> * sizeof(float), kHasFloat16}; }
 
 void run_tiles(const RowProblem& problem, const Tiling& tiling) {
   problem.accumulator == DType::float32 ? run<float>(problem, tiling) : run<double>(problem, tiling);

@@ -6,7 +6,7 @@
 #include "core/convert.hpp"
 #include "cpu/vector/vector.hpp"
 
-// Whole vectors from and to arrays of a narrower floating type, converted in registers and rounded to nearest even.
+// Vectors from and to arrays of a narrower floating type, converted in registers and rounded to nearest even.
 namespace sumexp::host::SUMEXP_TARGET {
 
 // Highway's float16 conversions round correctly only where the processor does them.
@@ -19,36 +19,71 @@ inline constexpr bool kConvertsInRegisters =
     (std::is_same_v<T, float> &&
      (std::is_same_v<Stored, BFloat16> || (std::is_same_v<Stored, Float16> && kHasFloat16)));
 
-template <class T, class Stored>
-SUMEXP_INLINE Vector<T> load_as_vector(const Stored* source) {
+// As many halves as a vector has floats.
+using HalfTag = hn::Rebind<std::uint16_t, Tag<float>>;
+using HalfBits = hn::Vec<HalfTag>;
+
+SUMEXP_INLINE HalfBits load_bits(const std::uint16_t* source, Whole /*span*/) { return hn::LoadU(HalfTag(), source); }
+
+SUMEXP_INLINE void store_bits(HalfBits bits, std::uint16_t* destination, Whole /*span*/) {
+  hn::StoreU(bits, HalfTag(), destination);
+}
+
+SUMEXP_INLINE HalfBits load_bits(const std::uint16_t* source, Partial span) {
+#if SUMEXP_HAS_AVX512
+  return hn::MaskedLoad(hn::FirstN(HalfTag(), span.count), HalfTag(), source);
+#else
+  std::uint16_t lanes[kLanes<float>] = {};
+  copy_first_lanes<kLanes<float>>(source, lanes, span.count);
+  return load_bits(lanes, Whole{});
+#endif
+}
+
+SUMEXP_INLINE void store_bits(HalfBits bits, std::uint16_t* destination, Partial span) {
+#if SUMEXP_HAS_AVX512
+  hn::BlendedStore(bits, hn::FirstN(HalfTag(), span.count), HalfTag(), destination);
+#else
+  std::uint16_t lanes[kLanes<float>];
+  store_bits(bits, lanes, Whole{});
+  copy_first_lanes<kLanes<float>>(lanes, destination, span.count);
+#endif
+}
+
+// Between float and double, the span must be whole.
+template <class T, class Stored, class Span = Whole>
+SUMEXP_INLINE Vector<T> load_as_vector(const Stored* source, Span span = {}) {
   if constexpr (std::is_same_v<T, Stored>) {
-    return load(source);
+    return load(source, span);
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
-    const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Tag<T>>(), &source->bits);
-    return hn::BitCast(Tag<T>(), hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<Tag<T>>(), bits)));
+    const auto words = hn::PromoteTo(hn::RebindToUnsigned<Tag<T>>(), load_bits(&source->bits, span));
+    return hn::BitCast(Tag<T>(), hn::ShiftLeft<16>(words));
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    return hn::PromoteTo(Tag<T>(), hn::BitCast(hn::Rebind<hwy::float16_t, Tag<T>>(), load_bits(&source->bits, span)));
   } else {
-    using Lane = std::conditional_t<std::is_same_v<Stored, Float16>, hwy::float16_t, Stored>;
-    return hn::PromoteTo(Tag<T>(), hn::LoadU(hn::Rebind<Lane, Tag<T>>(), reinterpret_cast<const Lane*>(source)));
+    static_assert(std::is_same_v<Span, Whole>);
+    return hn::PromoteTo(Tag<T>(), hn::LoadU(hn::Rebind<Stored, Tag<T>>(), source));
   }
 }
 
-template <class T, class Stored>
-SUMEXP_INLINE void store_as(Vector<T> value, Stored* destination) {
+template <class T, class Stored, class Span = Whole>
+SUMEXP_INLINE void store_as(Vector<T> value, Stored* destination, Span span = {}) {
   if constexpr (std::is_same_v<T, Stored>) {
-    store(value, destination);
+    store(value, destination, span);
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
     const hn::RebindToUnsigned<Tag<T>> words;
-    const hn::Rebind<std::uint16_t, Tag<T>> halves;
     const auto bits = hn::BitCast(words, value.raw);
     const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
     const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7fff)));
     const auto is_number = hn::RebindMask(words, hn::Eq(value.raw, value.raw));
-    const auto result = hn::IfThenElse(is_number, rounded, hn::Set(words, 0x7fc0));
-    hn::StoreU(hn::TruncateTo(halves, result), halves, &destination->bits);
+    store_bits(hn::TruncateTo(HalfTag(), hn::IfThenElse(is_number, rounded, hn::Set(words, 0x7fc0))),
+               &destination->bits, span);
+  } else if constexpr (std::is_same_v<Stored, Float16>) {
+    store_bits(hn::BitCast(HalfTag(), hn::DemoteTo(hn::Rebind<hwy::float16_t, Tag<T>>(), value.raw)),
+               &destination->bits, span);
   } else {
-    using Lane = std::conditional_t<std::is_same_v<Stored, Float16>, hwy::float16_t, Stored>;
-    const hn::Rebind<Lane, Tag<T>> narrow;
-    hn::StoreU(hn::DemoteTo(narrow, value.raw), narrow, reinterpret_cast<Lane*>(destination));
+    static_assert(std::is_same_v<Span, Whole>);
+    const hn::Rebind<Stored, Tag<T>> narrow;
+    hn::StoreU(hn::DemoteTo(narrow, value.raw), narrow, destination);
   }
 }
 

@@ -1,13 +1,18 @@
 #pragma once
 
+#include "cpu/vector/stored.hpp"
 #include "cpu/vector/tile.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
 
 // One row of a tile if vectors run along rows, or else as many rows as there are lanes: a sequence of vectors.
-template <class Op, class T, bool kAlong>
+// `first`, `second` and `out` hold Stored.
+template <class Operation, class Accumulator, bool kRunsAlong, class Stored = Accumulator>
 class Strip {
  public:
+  using Op = Operation;
+  using T = Accumulator;
+  static constexpr bool kAlong = kRunsAlong;
   using V = Vector<T>;
   using State = ops::State<Op, V>;
   static constexpr int kRows = kAlong ? 1 : kLanes<T>;
@@ -37,6 +42,11 @@ class Strip {
     return kAlong ? plane.line(row_) + index : plane.line(index) + row_;
   }
 
+  template <class Span>
+  SUMEXP_INLINE void write(V value, int index, Span span) const {
+    store_as(value, at(Plane<Stored>{reinterpret_cast<Stored*>(tile_.out.data), tile_.out.pitch}, index), span);
+  }
+
   // Calls `body(index, span)` for the places after the whole vectors, if there are any.
   template <class Body>
   SUMEXP_INLINE void with_tail(Body body) const {
@@ -51,10 +61,10 @@ class Strip {
     ops::Place<V> place;
     if constexpr (Op::kPeaks > 0) place.key = load(at(tile_.keys, index), span);
     if constexpr (Op::kOperands >= 1) {
-      if (!Op::kHasTarget || tile_.first) place.first = load(at(tile_.first, index), span);
+      if (!Op::kHasTarget || tile_.first) place.first = load_stored(tile_.first, index, span);
     }
     if constexpr (Op::kOperands >= 2) {
-      if (!Op::kHasTarget || tile_.second) place.second = load(at(tile_.second, index), span);
+      if (!Op::kHasTarget || tile_.second) place.second = load_stored(tile_.second, index, span);
     }
     if constexpr (Op::kHasTarget) place.is_target = target_ == V(static_cast<T>(index));
     if (!kPlain && tile_.keep) place.hidden = load(at(tile_.keep, index), span) == V(T{0});
@@ -69,6 +79,12 @@ class Strip {
   }
 
  private:
+  template <class Span>
+  [[nodiscard]] SUMEXP_INLINE V load_stored(Plane<const T> plane, int index, Span span) const {
+    return load_as_vector<T>(at(Plane<const Stored>{reinterpret_cast<const Stored*>(plane.data), plane.pitch}, index),
+                             span);
+  }
+
   const Tile<T>& tile_;
   int row_;
   int visible_;

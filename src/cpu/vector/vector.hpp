@@ -130,15 +130,21 @@ SUMEXP_INLINE void store(Vector<T> value, T* destination, Whole /*span*/ = {}) {
   hn::StoreU(value.raw, Tag<T>(), destination);
 }
 
+// For processors without masked moves. A loop up to `count` would become a call of memcpy.
+template <int kMost, class T>
+SUMEXP_INLINE void copy_first_lanes(const T* source, T* destination, int count) {
+  for (int i = 0; i < kMost; ++i) {
+    if (i < count) destination[i] = source[i];
+  }
+}
+
 template <class T>
 SUMEXP_INLINE Vector<T> load(const T* source, Partial span) {
 #if SUMEXP_HAS_AVX2
   return hn::MaskedLoad(first_lanes<T>(span.count).raw, Tag<T>(), source);
 #else
   T lanes[kLanes<T>] = {};
-  for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < span.count) lanes[i] = source[i];
-  }
+  copy_first_lanes<kLanes<T>>(source, lanes, span.count);
   return load(lanes);
 #endif
 }
@@ -150,9 +156,7 @@ SUMEXP_INLINE void store(Vector<T> value, T* destination, Partial span) {
 #else
   T lanes[kLanes<T>];
   store(value, lanes);
-  for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < span.count) destination[i] = lanes[i];
-  }
+  copy_first_lanes<kLanes<T>>(lanes, destination, span.count);
 #endif
 }
 
