@@ -43,6 +43,8 @@ struct Destination {
 struct LossAndGradient {
   Tensor loss;
   Tensor gradient;  // does not own a caller's `out`
+  // Of a mean over class indices. As a backward call's normalizer, it saves counting the targets again.
+  std::optional<Tensor> divisor;
 };
 
 // `target` holds class indices, with the logits' shape less the axis, or probabilities, with their whole shape.

@@ -28,7 +28,7 @@ const Kernel kCrossEntropy("cross_entropy", [](Call& call) {
   return call.wrap(call.run([&](const Context& context) { return cross_entropy(logits, target, options, context); }));
 });
 
-// The loss, and the gradient for the upstream `grad`, where None means 1.
+// The loss, the gradient for the upstream `grad`, where None means 1, and the divisor if the targets gave it.
 const Kernel kCrossEntropyWithGradient("cross_entropy_with_gradient", [](Call& call) -> nb::object {
   call.rename("cross_entropy");
   const std::optional<View> grad = call.optional(&Call::array, "grad");
@@ -37,7 +37,8 @@ const Kernel kCrossEntropyWithGradient("cross_entropy_with_gradient", [](Call& c
   const LossOptions options = read_loss_options(call);
   const LossAndGradient both = call.run(
       [&](const Context& context) { return cross_entropy_with_gradient(grad, logits, target, options, {}, context); });
-  return nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient));
+  return nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient),
+                        both.divisor ? call.wrap(*both.divisor) : nb::none());
 });
 
 // Two more arguments may follow: a gradient from the kernel above, to correct in place, and the `grad` that it had.

@@ -49,11 +49,13 @@ class CrossEntropyCall : public ClassCall {
       if (has_probabilities_) {
         settings().factor = 1 / static_cast<double>(row_shape().product());
       } else {
-        divide_by_target_weight();
+        divisor_ = divide_by_target_weight();
       }
     }
     run();
   }
+
+  [[nodiscard]] const std::optional<Tensor>& divisor() const { return divisor_; }
 
   Tensor compute_loss() {
     Tensor losses = write_rows(kResult, accumulator());
@@ -100,6 +102,7 @@ class CrossEntropyCall : public ClassCall {
   const LossOptions& options_;
   const Context& context_;
   bool has_probabilities_;
+  std::optional<Tensor> divisor_;
 };
 
 }  // namespace
@@ -128,7 +131,7 @@ LossAndGradient cross_entropy_with_gradient(const std::optional<View>& grad, con
     CrossEntropyCall call(logits, target, options, context);
     if (grad) call.read_grad(*grad);
     Tensor gradient = call.write_gradient(destination);
-    return LossAndGradient{call.compute_loss(), std::move(gradient)};
+    return LossAndGradient{call.compute_loss(), std::move(gradient), call.divisor()};
   });
 }
 

@@ -49,8 +49,8 @@ class RowCall {
   // States of several parts of each row, stacked on a first dimension. They replace the fold.
   void read_states(const View& states);
 
-  // Makes the total weight of the targets the divisor.
-  void divide_by_target_weight();
+  // Makes the total weight of the targets the divisor. The caller keeps it until the call has run.
+  std::optional<Tensor> divide_by_target_weight();
   void run();
   void select_top(const Selection& selection);
 

@@ -133,23 +133,24 @@ void RowCall::select_top(const Selection& selection) {
   host::select_top(problem, selection, context_);
 }
 
-void RowCall::divide_by_target_weight() {
+std::optional<Tensor> RowCall::divide_by_target_weight() {
   if (row_shape().product() == 0) {
     settings().factor = ops::kInfinity;
-    return;
+    return {};
   }
-  scratch_.push_back(std::make_unique<Tensor>(allocate({}, {}, DType::float64, device(), context_)));
-  settings().divisor = buffer_of(*scratch_.back());
-  auto* total = static_cast<double*>(settings().divisor.data);
+  Tensor divisor = allocate({}, {}, DType::float64, device(), context_);
+  settings().divisor = buffer_of(divisor);
+  auto* total = static_cast<double*>(divisor.data());
   RowProblem targets;
   targets.rows = row_shape();
   targets.operands[kTarget] = {problem_[kTarget], 0, without_axes(problem_[kTarget].strides)};
   targets.settings = settings();
   sort_and_merge_rows(targets);
+  if (!device().is_cuda()) host::total_mean_weight(targets, total, context_);
   if constexpr (kHasCuda) {
-    if (device().is_cuda()) return gpu::total_mean_weight(targets, total, device(), context_);
+    if (device().is_cuda()) gpu::total_mean_weight(targets, total, device(), context_);
   }
-  host::total_mean_weight(targets, total, context_);
+  return divisor;
 }
 
 }  // namespace sumexp

@@ -11,7 +11,7 @@
 namespace sumexp::gpu {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 512;
 constexpr int kPack = 8;
 
 struct MeanWeightArguments {
@@ -32,21 +32,30 @@ __device__ std::int64_t offset_of(std::int64_t index, const MeanWeightArguments&
   return offset + index * arguments.targets.strides[d];
 }
 
+// Every offset is worked out before the first read, so that the reads are in flight together.
+template <class Stored>
+__device__ void load_targets(const Stored* data, const std::int64_t (&offsets)[kPack], std::int64_t (&targets)[kPack]) {
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) targets[i] = static_cast<std::int64_t>(data[offsets[i]]);
+}
+
 __global__ void __launch_bounds__(kThreads) mean_weight_kernel(const __grid_constant__ MeanWeightArguments arguments) {
   await_previous_kernel();
   const std::int64_t step = std::int64_t{gridDim.x} * kThreads;
   double total = 0;
   for (std::int64_t first = blockIdx.x * kThreads + threadIdx.x; first < arguments.count; first += kPack * step) {
+    std::int64_t offsets[kPack];
     std::int64_t targets[kPack];
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      const std::int64_t index = first + i * step;
-      targets[i] = index < arguments.count ? load_as<std::int64_t>(arguments.targets.data, arguments.targets.dtype,
-                                                                   offset_of(index, arguments))
-                                           : arguments.settings.ignore_index;
-    }
+    for (int i = 0; i < kPack; ++i)
+      offsets[i] = first + i * step < arguments.count ? offset_of(first + i * step, arguments) : 0;
+    visit(arguments.targets.dtype, [&]<class Stored>(Stored) {
+      if constexpr (std::is_integral_v<Stored>)
+        load_targets(static_cast<const Stored*>(arguments.targets.data), offsets, targets);
+    });
 #pragma unroll
-    for (const std::int64_t target : targets) total += ops::mean_weight_of(target, arguments.settings);
+    for (int i = 0; i < kPack; ++i)
+      total += first + i * step < arguments.count ? ops::mean_weight_of(targets[i], arguments.settings) : 0;
   }
   total = cub::BlockReduce<double, kThreads>().Sum(total);
   if (threadIdx.x == 0) arguments.totals[blockIdx.x] = total;
@@ -60,11 +69,11 @@ void total_mean_weight(const RowProblem& problem, double* total, Device device, 
   const plan::DeviceLimits limits = limits_of(device, context);
   MeanWeightArguments arguments{problem.settings, problem[kTarget], problem.rows, problem.rows.product(), total};
   // One block is done with this many targets sooner than a second launch would be.
-  if (arguments.count <= 2 * kPack * kThreads)
+  if (arguments.count <= 4 * kPack * kThreads)
     return launch(mean_weight_kernel, arguments, {1, kThreads}, limits, context.stream);
 
   const std::int64_t blocks =
-      std::min<std::int64_t>(ceil_div<std::int64_t>(arguments.count, kPack * kThreads), 2 * limits.multiprocessors);
+      std::min<std::int64_t>(ceil_div<std::int64_t>(arguments.count, kPack * kThreads), 4 * limits.multiprocessors);
   const Tensor totals = scratch(blocks, DType::float64, device, context);
   arguments.totals = static_cast<double*>(totals.data());
   launch(mean_weight_kernel, arguments, {static_cast<unsigned>(blocks), kThreads}, limits, context.stream);

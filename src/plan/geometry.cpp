@@ -33,11 +33,25 @@ int place_bytes(const RowProblem& problem, bool single_row) {
   return std::max(bytes, 2);
 }
 
-bool has_adjacent_rows(const RowProblem& problem) {
+bool has_adjacent_rows(const RowOperand& operand) {
+  return operand.strides[0] != 0 && std::abs(operand.strides[0]) < std::abs(operand.axis_stride);
+}
+
+bool takes_columns(const RowProblem& problem) {
   // A broadcast input has no order of its own.
   const RowOperand& lead = problem.lead();
-  const RowOperand& guide = (lead.axis_stride == 0 || lead.strides[0] == 0) && problem[kOut] ? problem[kOut] : lead;
-  return problem.width > 1 && guide.strides[0] != 0 && std::abs(guide.strides[0]) < std::abs(guide.axis_stride);
+  const bool is_broadcast = lead.axis_stride == 0 || lead.strides[0] == 0;
+  return problem.width > 1 && has_adjacent_rows(is_broadcast && problem[kOut] ? problem[kOut] : lead);
+}
+
+// Shared memory for what each row has one of.
+int row_bytes(const RowProblem& problem) {
+  int bytes = 0;
+  for (int slot = kPlaceSlots; slot < kStagedSlots; ++slot) {
+    if (problem.operands[slot] && problem.operands[slot].strides[0] != 0)
+      bytes += size_of(problem.operands[slot].dtype);
+  }
+  return bytes;
 }
 
 bool has_few_row_dimensions(const RowProblem& problem) {
@@ -52,7 +66,8 @@ Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, cons
     return Kernel::direct;
   }
   const bool is_whole = hints.lanes <= 1 && hints.strategy <= Strategy::block && !problem[kStatesIn];
-  return problem.width > 0 && problem.width <= knob("NARROW", kMostHeld) && form.needs_only(kPlain) &&
+  return problem.width > 0 && problem.width <= knob("NARROW", kMostHeld) &&
+                 form.needs_only(problem.op == RowOp::softmax ? kAnyMasks : kPlain) &&
                  form.accumulator == DType::float32 && is_whole
              ? Kernel::narrow
              : Kernel::lanes;
@@ -87,14 +102,20 @@ class Chooser {
         element_bytes_(size_of(problem.lead().dtype)),
         most_bytes_(std::max((limits.shared_bytes_per_block / 2 - (4 << 10)) >> shrink, 64)) {
     geometry_.kernel = choose_kernel(problem, limits, hints);
-    geometry_.columns = has_adjacent_rows(problem);
+    geometry_.columns = takes_columns(problem);
     place_bytes_ = place_bytes(problem, !geometry_.columns && width_ >= kLongRow);
     // A small problem is spread thinly, so that it keeps every multiprocessor busy.
-    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", is_direct() ? 256 : 512);
+    const int64_t busy_threads = int64_t{limits.multiprocessors} * knob("BUSY", 256);
     share_ = hints.as_large ? full_share()
                             : std::clamp<int64_t>(width_ * rows_ / busy_threads, knob("LEAST_SHARE", 8), full_share());
     if (is_direct() && share_ > 8) share_ = round_up<int64_t>(share_, 8);
     least_rows_ = geometry_.columns ? least_columns() : 1;
+    // An operand in another order than the lead needs rows enough to use the sectors that it reads.
+    for (int slot = 0; slot < kPlaceSlots && !geometry_.columns; ++slot) {
+      const RowOperand& operand = problem.operands[slot];
+      if (!has_adjacent_rows(operand)) continue;
+      least_rows_ = std::max(least_rows_, std::min<int64_t>(extent_of(problem, kInner), 64 / size_of(operand.dtype)));
+    }
   }
 
   Geometry choose() {
@@ -218,7 +239,8 @@ class Chooser {
                                   geometry_.kernel == Kernel::narrow ? kMaxNarrowThreads : kMaxThreads);
     const int64_t slots = threads / lanes;
     const int64_t most_rows = is_direct() ? slots : std::max(most_bytes_ / (places * place_bytes_), least_rows_);
-    int64_t rows = slots * std::max<int64_t>(share_ * lanes / places, 1);
+    int64_t rows =
+        slots * std::max<int64_t>(share_ * lanes * place_bytes_ / (places * place_bytes_ + row_bytes(problem_)), 1);
     if (hints_.rows > 0) rows = hints_.rows;
     arrange(geometry_, problem_, threads, lanes, std::min(rows, most_rows));
   }

@@ -9,10 +9,11 @@ namespace sumexp::plan {
 // The options that a kernel is compiled for, as bits. Each kernel takes a scalar temperature.
 enum Feature : std::uint8_t {
   kPlain = 0,
-  kSpans = 1,            // lengths, causal, and a temperature for each row
-  kMasked = 2 | kSpans,  // a mask of single bytes
-  kBiased = 4 | kSpans,  // a bias of the input's dtype
-  kAnything = 0xff,      // every option and dtype
+  kSpans = 1,                         // lengths, causal, and a temperature for each row
+  kMasked = 2 | kSpans,               // a mask of single bytes
+  kBiased = 4 | kSpans,               // a bias of the input's dtype
+  kAnyMasks = 8 | kMasked | kBiased,  // each of them or not
+  kAnything = 0xff,                   // every option and dtype
 };
 
 // What a problem asks of a kernel.

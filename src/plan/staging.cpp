@@ -204,7 +204,8 @@ bool is_worth_clipping(const RowProblem& problem, const Geometry& geometry) {
   const bool hides_spans = problem[kLengths] || problem.settings.causal || problem.settings.length < problem.width ||
                            has_broadcast_mask(problem);
   const int run_bytes = geometry.extents[geometry.columns ? kInner : kAxis] * size_of(problem.lead().dtype);
-  return hides_spans && run_bytes >= (geometry.columns ? 64 : knob("CLIP_BYTES", 512));
+  return hides_spans && geometry.kernel == Kernel::lanes &&
+         run_bytes >= (geometry.columns ? 64 : knob("CLIP_BYTES", 512));
 }
 
 Clip clip_for(const Staging& staging, const TilePlan& plan, bool columns) {
@@ -225,7 +226,9 @@ bool is_better_emitted_directly(const TilePlan& plan, const Staging& out) {
   const bool has_many_ends = out.loose_elements * 16 > plan.rows * plan.extents[kAxis];
   const bool needs_own_buffer = out.offset == 0 && (plan.rows == 1 || !plan.emits_groups);
   return has_many_ends || needs_own_buffer ||
-         piece >= (out.aligned ? knob("DIRECT_OUT", 128) : knob("DIRECT_ODD", 1000));
+         piece >= (out.aligned                                  ? knob("DIRECT_OUT", 64)
+                   : out.element_bytes >= knob("DIRECT_ODD", 4) ? 512
+                                                                : 1000);
 }
 
 // Rows of a dense tile may start in the same banks. Lets the warps take them in turn, or returns true to pad them.
@@ -263,10 +266,11 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
     plan.shared_bytes += round_up((plan.rows + 1) * 2 * static_cast<int>(sizeof(int)), kChunkBytes);
   }
 
-  for (int index = 0; index < kPlaceSlots; ++index) {
+  for (int index = 0; index < kStagedSlots; ++index) {
     const auto slot = static_cast<Slot>(index);
-    if (!problem[slot]) continue;
-    Staging& staging = plan.staging[slot] = stager.stage(slot, separate);
+    // What a row has one of is staged too, so that its read does not wait for the places, unless they wait for it.
+    if (!problem[slot] || (slot > kOut && (plan.clips || (slot != kTarget && plan.rows < kWarp)))) continue;
+    Staging& staging = plan.staging[slot] = stager.stage(slot, separate && slot <= kOut);
     if (slot != kOut) {
       plan.staged_inputs |= 1U << slot;
       if (plan.clips && !(slot == kMask && plan.scans_mask)) staging.clip = clip_for(staging, plan, geometry.columns);

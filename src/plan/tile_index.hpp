@@ -20,7 +20,7 @@ struct Tile {
   int extents[kTileDims];
   int part;
   std::byte* origins[kSlots];
-  Box boxes[kPlaceSlots];
+  Box boxes[kStagedSlots];
 };
 
 // The places of a tile's row that may be visible.
@@ -55,7 +55,7 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile)
   // kQuery has no memory, so this is done on integers.
   std::byte* const origin = reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(plan.data[slot]) + offset);
   tile.origins[slot] = origin;
-  if (slot >= kPlaceSlots) return;
+  if (slot >= kStagedSlots) return;
 
   const Staging& staging = plan.staging[slot];
   Box box{origin, 0, 0, staging.element_bytes, {1, 1}};

@@ -19,7 +19,8 @@ inline constexpr int kChunkBytes = 16;
 inline constexpr int kGroup = 4;      // adjacent places that a lane may take in one access
 inline constexpr int kMostHeld = 24;  // places that a thread may keep in registers
 inline constexpr int kMaxNarrowThreads = 256;
-inline constexpr int kHeaderBytes = 512;  // of shared memory, for the Tile and the barriers
+inline constexpr int kStagedSlots = kUpstream + 1;
+inline constexpr int kHeaderBytes = 1024;  // of shared memory, for two Tiles and the barriers
 
 enum TileDim : std::uint8_t { kAxis, kInner, kOuter };
 inline constexpr int kTileDims = 3;
@@ -111,9 +112,11 @@ struct TilePlan {
   bool clips = false;        // some Staging does
   bool scans_mask = false;   // to narrow the visible ranges
   bool shares_mask = false;  // all rows of a tile have the same
-  // Those that may start while the previous kernel still runs. They have the L2 cache fetch their inputs meanwhile.
-  int early_blocks = 0;
-  int x_prefetch = 0;
+  // The L2 cache is asked for the inputs of a small problem while the previous kernel still runs. In a large one,
+  // each block from `first_lookout` on asks for those of the block `lookahead` after it.
+  bool prefetches = false;
+  int lookahead = 0;
+  int first_lookout = 0;
   int blocks = 0;
   int shared_bytes = 0;
   int states_offset = 0;
@@ -132,7 +135,7 @@ struct TilePlan {
   DType dtypes[kSlots] = {};
   std::byte* data[kSlots] = {};
   std::int64_t strides[kTileDims][kSlots] = {};  // in bytes; kQuery has elements of 1 byte
-  Staging staging[kPlaceSlots];
+  Staging staging[kStagedSlots];
   std::int64_t grid_strides[kGridDims][kSlots] = {};  // from tile to tile
 
   [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return (present >> slot & 1U) != 0; }

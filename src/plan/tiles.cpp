@@ -12,8 +12,6 @@
 namespace sumexp::plan {
 namespace {
 
-constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
-
 void cut_into_tiles(TilePlan& plan, const RowProblem& problem, const Geometry& geometry) {
   plan.grid_rank = std::max(problem.rows.size() + 1, kTileDims);
   std::int64_t blocks = 1;
@@ -40,7 +38,7 @@ void bind_operands(TilePlan& plan, const RowProblem& problem) {
     plan.present |= 1U << slot;
     plan.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
     plan.dtypes[slot] = problem.operands[slot].dtype;
-    if (slot < kPlaceSlots) plan.staging[slot].element_bytes = size_of(plan.dtypes[slot]);
+    if (slot < kStagedSlots) plan.staging[slot].element_bytes = size_of(plan.dtypes[slot]);
     for (int d = 0; d < plan.grid_rank; ++d) {
       const std::int64_t stride = byte_stride(problem, slot, d);
       if (d < kTileDims) plan.strides[d][slot] = stride;
@@ -64,6 +62,17 @@ void reserve_states(TilePlan& plan, const RowProblem& problem) {
       kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kChunkBytes);
 }
 
+void plan_prefetches(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
+  constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
+  const std::int64_t bytes = problem.width * problem.rows.product() * size_of(problem.lead().dtype);
+  plan.prefetches = bytes <= limits.l2_bytes / knob("XEARLY", 3);
+  if (plan.prefetches || plan.kernel == Kernel::direct) return;
+  const int resident =
+      std::min(limits.shared_bytes_per_multiprocessor / plan.shared_bytes, kResidentThreads / plan.map.threads);
+  plan.lookahead = (knob("XAHEAD", 0) << 20) / std::max(plan.shared_bytes, 1);
+  plan.first_lookout = std::max(resident * limits.multiprocessors - plan.lookahead, 0);
+}
+
 }  // namespace
 
 TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts parts) {
@@ -80,13 +89,8 @@ TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts pa
 TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits) {
   TilePlan plan = plan_grid(problem, geometry, parts);
   if (plan.kernel != Kernel::direct && problem.width > 0) plan_staging(plan, problem, geometry, limits);
-  const int resident =
-      std::min(limits.shared_bytes_per_multiprocessor / plan.shared_bytes, kResidentThreads / plan.map.threads);
-  if (limits.has_sm90_features && !plan.clips && !problem.settings.skip_if_unit_upstream) {
-    plan.early_blocks =
-        std::max(resident * knob("XEARLY", 4) / 4, knob("XEARLY", 4) > 0 ? 1 : 0) * limits.multiprocessors;
-  }
-  plan.x_prefetch = knob("XPREFETCH", 0);
+  if (limits.has_sm90_features && !plan.clips && !problem.settings.skip_if_unit_upstream)
+    plan_prefetches(plan, problem, limits);
   return plan;
 }
 

@@ -64,7 +64,7 @@ class Big : public BackendTest {
     const TokenLogprobs logprobs = token_logprobs(x, target, {.axis = axis, .return_entropy = true});
     EXPECT_TRUE(holds(last(logprobs.logp, 1), {peak - log_total}, 1e-5));
     EXPECT_TRUE(holds(last(logprobs.entropy.value(), 1), {log_total - p * peak}, 1e-5));
-    const auto [loss, gradient] =
+    const auto [loss, gradient, divisor] =
         cross_entropy_with_gradient({}, x, target, {.axis = axis, .reduction = Reduction::none}, {.out = x});
     EXPECT_TRUE(holds(last(loss, 1), {log_total - peak}, 1e-5));
     EXPECT_TRUE(holds(last(gradient, 1), {p - 1}, kHalfError));

@@ -15,7 +15,7 @@ const double kLog2 = std::log(2);
 
 TEST_P(LossEdge, LargeLogitsLoseNothing) {
   const Array logits = array({1, 2}, {1e8, 1e8});
-  const auto [loss, gradient] = cross_entropy_with_gradient({}, logits, classes({0}), {}, {}, context());
+  const auto [loss, gradient, divisor] = cross_entropy_with_gradient({}, logits, classes({0}), {}, {}, context());
   EXPECT_TRUE(holds(loss, {kLog2}));
   EXPECT_TRUE(holds(gradient, {-0.5, 0.5}));
   EXPECT_TRUE(holds(cross_entropy_backward(array({}, {1}), logits, classes({0}), {}, {}, context()), {-0.5, 0.5}));
@@ -49,7 +49,7 @@ TEST_P(LossEdge, MassAtMinusInfinityIsAnInfiniteLoss) {
 TEST_P(LossEdge, AnIgnoredRowMayHoldNan) {
   const Array logits = array({2, 2}, {kNan, kInf, 0, 0});
   const Array target = classes({-100, 1});
-  const auto [loss, gradient] = cross_entropy_with_gradient({}, logits, target, {}, {}, context());
+  const auto [loss, gradient, divisor] = cross_entropy_with_gradient({}, logits, target, {}, {}, context());
   EXPECT_TRUE(holds(loss, {kLog2}));
   EXPECT_TRUE(holds(gradient, {0, 0, 0.5, -0.5}));
   const TokenLogprobs result = token_logprobs(logits, target, {.return_entropy = true}, context());
@@ -66,7 +66,7 @@ TEST_P(LossEdge, EveryTargetIgnored) {
                                                           {{.normalizer = 0.0}, 0},
                                                           {{.normalizer = zero}, 0}};
   for (const auto& [options, expected] : cases) {
-    const auto [loss, gradient] =
+    const auto [loss, gradient, divisor] =
         cross_entropy_with_gradient({}, logits, classes({-100, -100}), options, {}, context());
     EXPECT_TRUE(holds(loss, {expected}));
     EXPECT_TRUE(holds(gradient, {0, 0, 0, 0}));

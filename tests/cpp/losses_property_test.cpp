@@ -83,7 +83,8 @@ class CrossEntropyCase {
       if (form == "loss") return {cross_entropy(logits, target, options_, context)};
       if (form == "backward") return {cross_entropy_backward(grad, logits, target, options_, destination, context)};
       const auto upstream = form == "both" ? std::optional<View>(grad) : std::nullopt;
-      auto [loss, gradient] = cross_entropy_with_gradient(upstream, logits, target, options_, destination, context);
+      auto [loss, gradient, divisor] =
+          cross_entropy_with_gradient(upstream, logits, target, options_, destination, context);
       return {loss, gradient};
     });
 

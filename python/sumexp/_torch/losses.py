@@ -69,7 +69,7 @@ class CrossEntropy(Operation):
         if unit is None:
             return super().forward(ctx, a, needed)
         grad = None if unit == 1 else a.logits.new_full((), unit, dtype=accumulator(a.logits))
-        loss, gradient = _core.run_kernel("cross_entropy_with_gradient", (grad, *a))
+        loss, gradient, ctx.divisor = _core.run_kernel("cross_entropy_with_gradient", (grad, *a))
         ctx.early = gradient, unit
         return loss
 
@@ -79,6 +79,8 @@ class CrossEntropy(Operation):
         if not hasattr(ctx, "early") or not upstream.is_plain(grads[0]):
             return self.gradients(a, results, grads, needed)
         early, ctx.early = ctx.early, ()  # handed over once, since its next owner may change it
+        if early and ctx.divisor is not None:
+            a = a._replace(normalizer=ctx.divisor)
         gradient = _core.run_kernel("cross_entropy_backward", (grads[0], *a, *early))
         upstream.observe(a.logits, grads[0])
         return {"logits": gradient}

@@ -15,19 +15,13 @@ inline constexpr bool kHasCopyEngine = true;
 inline constexpr bool kHasCopyEngine = false;
 #endif
 
-// Fills an aligned chunk from its first `bytes` in global memory.
-__device__ __forceinline__ void load_chunk(int shared, std::byte* global, int bytes, bool prefetch) {
+// Fills an aligned chunk from its first `bytes` in global memory. The L2 cache takes its whole line, which the
+// neighbours of a narrow column tile then find there.
+__device__ __forceinline__ void load_chunk(int shared, std::byte* global, int bytes) {
 #if __CUDA_ARCH__ >= 800
-  if (prefetch)
-    asm volatile(
-        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
-        "l"(global), "r"(bytes)
-        : "memory");
-  else
-    asm volatile(
-        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
-        "l"(global), "r"(bytes)
-        : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
+               "l"(global), "r"(bytes)
+               : "memory");
 #else
   if (bytes == sizeof(uint4)) {
     *shared_at<uint4>(shared) = *as_global<uint4>(global);

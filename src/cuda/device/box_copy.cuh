@@ -52,19 +52,18 @@ __device__ __forceinline__ void prefetch_box(const plan::Staging& staging, const
 
 // Starts the reads of a box, which `arrivals` awaits.
 __device__ __forceinline__ void load_box(const plan::Staging& staging, const plan::Box& box, const plan::Range* ranges,
-                                         ArrivalBarrier& arrivals, bool is_last_use, bool prefetch) {
+                                         ArrivalBarrier& arrivals, bool is_last_use) {
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   if (kHasCopyEngine && staging.method == plan::CopyMethod::bulk) {
     plan::for_each_bulk<true>(staging, box, ranges, thread, threads, [&](std::byte* global, int shared, int bytes) {
       const int whole = bytes & -plan::kChunkBytes;
       if (whole > 0) arrivals.load_in_bulk(shared, global, whole, is_last_use);
-      if (whole < bytes) load_chunk(shared + whole, global + whole, bytes - whole, false);
+      if (whole < bytes) load_chunk(shared + whole, global + whole, bytes - whole);
     });
   } else if (staging.method == plan::CopyMethod::chunks) {
-    plan::for_each_chunk<true>(staging, box, ranges, thread, threads, [&](std::byte* global, int shared, int bytes) {
-      load_chunk(shared, global, bytes, prefetch);
-    });
+    plan::for_each_chunk<true>(staging, box, ranges, thread, threads,
+                               [&](std::byte* global, int shared, int bytes) { load_chunk(shared, global, bytes); });
   } else {
     load_elements(staging, box);
   }

@@ -10,7 +10,7 @@
 namespace sumexp::gpu {
 
 struct TileHeader {
-  plan::Tile tile;
+  plan::Tile tiles[2];  // the block's own, and the one that it looks ahead to
   ArrivalBarrier arrivals;
   ClusterMailbox mailbox;
 };
@@ -33,9 +33,7 @@ class StagedTile {
     prepare();
     __syncthreads();
     if (!plan_.rereads) {
-      if (static_cast<int>(blockIdx.x) < plan_.early_blocks)
-        for_each_of(plan_.staged_inputs,
-                    [](const plan::Staging& staging, const plan::Box& box) { prefetch_box(staging, box); });
+      if (plan_.prefetches) prefetch(tile());
       await_previous_kernel();
     }
     if (plan_.parts == plan::Parts::cluster) ClusterMailbox::announce();
@@ -52,13 +50,13 @@ class StagedTile {
       store_box(plan_.staging[kOut], plan::Box(tile().boxes[kOut]), plan_.rereads);
   }
 
-  [[nodiscard]] __device__ const plan::Tile& tile() const { return header_.tile; }
+  [[nodiscard]] __device__ const plan::Tile& tile() const { return header_.tiles[0]; }
   [[nodiscard]] __device__ ClusterMailbox& mailbox() const { return header_.mailbox; }
   [[nodiscard]] __device__ std::int64_t first_place() const {
     return std::int64_t{tile().part} * plan_.extents[plan::kAxis];
   }
   [[nodiscard]] __device__ __forceinline__ RowValues<Variant> values_of(int row) const {
-    return {plan_, tile().origins, plan::position_of(plan_, tile().extents, row)};
+    return {plan_, tile().origins, plan::position_of(plan_, tile().extents, row), 0, tile().boxes};
   }
   [[nodiscard]] __device__ __forceinline__ StagedRow<Variant> staged(const plan::RowPosition& row) const {
     return {plan_, origins_, row};
@@ -80,7 +78,7 @@ class StagedTile {
 
   // Needs nothing from global memory, so it overlaps the previous kernel.
   __device__ __forceinline__ void prepare() {
-    locate_tile(plan_, header_.tile);
+    locate_tiles(plan_, header_.tiles, looks_ahead());
     if (thread() == plan_.map.threads - 1) {
       RowMerger<Op, T>::prepare(plan_, header_.mailbox);
       header_.arrivals.initialize();
@@ -92,11 +90,11 @@ class StagedTile {
   }
 
   template <class Body>
-  __device__ __forceinline__ void for_each_of(unsigned slots, Body&& body) const {
+  __device__ __forceinline__ void for_each_of(const plan::Tile& tile, unsigned slots, Body&& body) const {
     SUMEXP_NO_UNROLL
     for (; slots != 0; slots &= slots - 1) {
       const int slot = __ffs(static_cast<int>(slots)) - 1;
-      const plan::Box box = tile().boxes[slot];
+      const plan::Box box = tile.boxes[slot];
       body(plan_.staging[slot], box);
     }
   }
@@ -108,20 +106,24 @@ class StagedTile {
     SUMEXP_NO_UNROLL
     for (int round = 0; round <= last_round; ++round) {
       if (kMayClip && round == last_round && plan_.clips) find_visible_ranges();
-      for_each_of(round == last_round ? plan_.staged_inputs & ~early : early,
+      for_each_of(tile(), round == last_round ? plan_.staged_inputs & ~early : early,
                   [&](const plan::Staging& staging, const plan::Box& box) {
-                    load_box(staging, box, ranges(), header_.arrivals, plan_.rereads, plan_.x_prefetch != 0);
+                    load_box(staging, box, ranges(), header_.arrivals, plan_.rereads);
                   });
-      if constexpr (Op::kHasTarget) prefetch_targets();
+      if (looks_ahead()) prefetch(header_.tiles[1]);
       header_.arrivals.await(round);
     }
   }
 
-  __device__ __forceinline__ void prefetch_targets() const {
-    SUMEXP_NO_UNROLL
-    for (int row = thread(); row < plan_.rows && plan_.has(kTarget); row += plan_.map.threads) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(values_of(row).address(kTarget)));
-    }
+  [[nodiscard]] __device__ bool looks_ahead() const {
+    const int block = static_cast<int>(blockIdx.x);
+    return plan_.lookahead > 0 && block >= plan_.first_lookout && block < plan_.blocks - plan_.lookahead;
+  }
+
+  // Masks and biases are mostly shared between tiles, and so in the cache already.
+  __device__ __forceinline__ void prefetch(const plan::Tile& tile) const {
+    for_each_of(tile, plan_.staged_inputs & ~(1U << kBias | 1U << kMask),
+                [](const plan::Staging& staging, const plan::Box& box) { prefetch_box(staging, box); });
   }
 
   __device__ static void widen(plan::Range& range, plan::Range other) {

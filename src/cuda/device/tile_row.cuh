@@ -5,11 +5,13 @@
 
 namespace sumexp::gpu {
 
-// One thread works out each slot's addresses for the whole block. A barrier follows.
-__device__ __forceinline__ void locate_tile(const plan::TilePlan& plan, plan::Tile& tile) {
-  const int slot = static_cast<int>(threadIdx.x);
-  if (slot < kSlots && (slot == 0 || plan.has(static_cast<Slot>(slot)))) {
-    plan::locate(plan, static_cast<int>(blockIdx.x), slot, tile);
+// One thread works out each slot's addresses for the whole block, and another those of the tile that it looks ahead
+// to. A barrier follows.
+__device__ __forceinline__ void locate_tiles(const plan::TilePlan& plan, plan::Tile* tiles, bool looks_ahead) {
+  const int slot = static_cast<int>(threadIdx.x) % kSlots;
+  const int which = static_cast<int>(threadIdx.x) / kSlots;
+  if (which <= (looks_ahead ? 1 : 0) && (slot == 0 || plan.has(static_cast<Slot>(slot)))) {
+    plan::locate(plan, static_cast<int>(blockIdx.x) + which * plan.lookahead, slot, tiles[which]);
   }
 }
 
@@ -19,7 +21,8 @@ struct RowValues {
   const plan::TilePlan& plan;
   std::byte* const* origins;
   plan::RowPosition position;
-  int parts_on = 0;  // from the origins
+  int parts_on = 0;                  // from the origins
+  const plan::Box* boxes = nullptr;  // once the tile is staged
 
   [[nodiscard]] __device__ __forceinline__ bool has(Slot slot) const {
     return Variant::may_have(slot) && plan.has(slot);
@@ -41,7 +44,11 @@ struct RowValues {
   }
   template <class Value>
   [[nodiscard]] __device__ __forceinline__ Value load(Slot slot) const {
-    return load_as<Value>(address(slot), plan.dtypes[slot], 0);
+    const bool is_staged = boxes != nullptr && slot < plan::kStagedSlots && (plan.staged_inputs >> slot & 1U) != 0;
+    const auto* const element =
+        is_staged ? shared_at<std::byte>(boxes[slot].origin + plan::row_offset(plan.staging[slot], position))
+                  : reinterpret_cast<const std::byte*>(offset(slot));
+    return load_as<Value>(element, plan.dtypes[slot], 0);
   }
 };
 

@@ -23,9 +23,9 @@ struct Variant {
 
   static constexpr bool serves(const plan::KernelForm& form) {
     if (form.accumulator != dtype_of<T>) return false;
-    const unsigned all_but_spans = ~unsigned{plan::kSpans};
+    const bool has_its_masks = offers(plan::kAnyMasks) || (form.features | plan::kSpans) == (kFeatures | plan::kSpans);
     return kGeneral || (form.input == dtype_of<Input> && form.output == dtype_of<OutputType> && offers(form.features) &&
-                        (form.features & all_but_spans) == (kFeatures & all_but_spans));
+                        has_its_masks);
   }
 
   static constexpr bool may_have(Slot slot) {
@@ -50,7 +50,7 @@ struct Variant {
 
   // Whether a launch that reads places has this input. Those that go with targets are optional in any kernel.
   __device__ __forceinline__ static bool reads(const plan::TilePlan& plan, Slot slot) {
-    return may_have(slot) && (slot == kLead || (!kGeneral && !Op::kHasTarget) || plan.has(slot));
+    return may_have(slot) && (slot == kLead || (!offers(plan::kAnyMasks) && !Op::kHasTarget) || plan.has(slot));
   }
 
   // Calls `visitor(Stored{})` with the type of an operand's elements. A mask's is an unsigned integer.

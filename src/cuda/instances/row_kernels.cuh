@@ -40,6 +40,9 @@ const void* row_kernel(const plan::KernelForm& form) {
   KernelSearch<Op, kKernel> search{form};
   search.template offer_up_to_float32<kLeast>();
   if constexpr (kKernel != plan::Kernel::narrow) search.template offer<double, kLeast>();
+  if constexpr (kKernel == plan::Kernel::narrow && std::is_same_v<Op, ops::Softmax>) {
+    search.template offer_up_to_float32<plan::kAnyMasks>();
+  }
   if constexpr (kKernel == plan::Kernel::lanes) {
     if constexpr (kIsForward || kIsAttention) {
       search.template offer_up_to_float32<plan::kSpans>();

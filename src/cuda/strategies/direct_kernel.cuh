@@ -26,8 +26,7 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOper
   }
   const RowValues<Variant> values{plan, plan.data, own.position, own.part};
   if (only_merges) admit_next_kernel();
-  if (!plan.rereads && static_cast<int>(blockIdx.x) < plan.early_blocks)
-    HeldPlaces<Variant>::prefetch(values, lane, own.places);
+  if (!plan.rereads && plan.prefetches) HeldPlaces<Variant>::prefetch(values, lane, own.places);
   if (!plan.rereads) await_previous_kernel();
   if (plan.parts == plan::Parts::cluster) ClusterMailbox::announce();
 

@@ -29,6 +29,7 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
     if (!values.position.exists) continue;
     const TileRow<Variant> row(values, arguments.settings, constants);
     const StagedRow<Variant> staged = block.staged(values.position);
+    const int kept = Variant::may_have(kLengths) ? row.places_kept(0, count) : count;
     const int target = row.target_among(0, count);
     ops::Place<T> places[N];
     load_places<Variant>(places, arguments, row.inputs.scaling, [&]<class Stored>(Stored, Slot slot, auto&& keep) {
@@ -36,7 +37,7 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
     });
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i >= kSure) leave_out<Op>(places[i], i >= count);
+      if (i >= kSure || Variant::may_have(kLengths)) leave_out<Op>(places[i], i >= kept);
       places[i].is_target = i == target;
     }
     ops::State<Op, T> state;
@@ -46,7 +47,7 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
       T emitted[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        places[i].hidden = row.extent.ignored;
+        if constexpr (!Variant::may_have(kLengths)) places[i].hidden = row.extent.ignored;
         emitted[i] = ops::emit_or_hide<Op>(finished, places[i], constants);
       }
       staged.template store<kGroups>(0, emitted, count);

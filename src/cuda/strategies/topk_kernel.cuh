@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(Key) == 8 ? 2 : 1)
   const int lane = plan.map.lane_of(static_cast<int>(threadIdx.x));
   const int slot = plan.map.slot_of(static_cast<int>(threadIdx.x));
   plan::Tile& tile = *shared_at<plan::Tile>(0);
-  locate_tile(plan, tile);
+  locate_tiles(plan, &tile, false);
   await_previous_kernel();
   __syncthreads();
 
