@@ -145,6 +145,17 @@ TEST_P(SoftmaxEdge, AResultFollowsItsInputsOrderInMemory) {
   EXPECT_EQ(softmax(x.restrided({4, 2, 3}, {1, 12, 4}), {}, context()).strides(), (Dims{1, 12, 4}));
 }
 
+TEST_P(SoftmaxEdge, InPlaceGivesTheSameBits) {
+  for (const std::int64_t width : {5, 300, 9'000, 150'000}) {
+    Values values(2 * width);
+    std::generate(values.begin(), values.end(), [angle = 0.0]() mutable { return 9 * std::sin(angle += 1); });
+    const Array x = array({2, width}, values);
+    const Values expected = values_of(softmax(x, {}, context()));
+    softmax(x, x, {}, context());
+    EXPECT_TRUE(holds(x, expected, 0));
+  }
+}
+
 TEST_P(SoftmaxEdge, SixteenDimensions) {
   const Array x = array(Dims::filled(kMaxRank, 2), Values(1 << kMaxRank, 1));
   EXPECT_TRUE(holds(softmax(x, {.axis = {0, 5, 10}}, context()), Values(x.size(), 0.125)));

@@ -87,7 +87,7 @@ void BlockRows<T>::move_to(std::int64_t block) {
 }
 
 template <class T>
-void BlockRows<T>::read_rows(int count) {
+[[gnu::flatten]] void BlockRows<T>::read_rows(int count) {
   // Copies, which the stores cannot alias.
   const auto read = [&, settings = problem_.settings, constants = constants_, inputs = tile_.inputs,
                      extents = extents_](auto reader) {

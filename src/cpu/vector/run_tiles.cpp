@@ -83,14 +83,14 @@ class Runner : public Folder<T> {
 
 bool emits(const RowProblem& problem) { return problem[kOut] && !problem[kStatesOut] && problem.width > 0; }
 
-// Whether long rows can skip their second exponential. They must still be cached when it is due.
+// Whether long rows skip their second exponential. They must still be cached when it is due. Only softmax does so,
+// since it can in place too, and so gives the same bits there.
 template <class T>
 bool keeps_weights_of_pieces(const RowProblem& problem, const Tiling& tiling) {
   const RowOperand& out = problem[kOut];
-  return tiling.pieces > 1 && tiling.pieces <= kMostKeptPieces && tiling.along && tiling.rows == 1 && emits(problem) &&
-         !problem[kStatesIn] && out.dtype == dtype_of<T> && out.axis_stride == 1 &&
-         std::none_of(problem.operands.begin(), &out, [&](const Buffer& input) { return input.data == out.data; }) &&
-         kernels_for<T>(problem.op, tiling).keeps_weights;
+  return problem.op == RowOp::softmax && tiling.pieces > 1 && tiling.pieces <= kMostKeptPieces && tiling.along &&
+         tiling.rows == 1 && emits(problem) && !problem[kStatesIn] && out.dtype == dtype_of<T> &&
+         out.axis_stride == 1 && out.data != problem[kBias].data && out.data != problem[kMask].data;
 }
 
 template <class T>
