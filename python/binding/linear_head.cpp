@@ -16,6 +16,15 @@ LinearHead read_head(Call& call) {
   return head;
 }
 
+// The items that are not None.
+nb::object present(const nb::object& items) {
+  nb::list found;
+  for (const nb::handle item : items) {
+    if (!item.is_none()) found.append(item);
+  }
+  return nb::tuple(found);
+}
+
 // Which gradients are wanted, a sumexp._torch.shards.Vocabulary, and what a forward kernel returned for its backward
 // form: the states and three gradients. Each of these groups may end the arguments.
 class Training {
@@ -65,73 +74,69 @@ class Training {
   std::vector<std::pair<nb::handle, const void*>> given_;
 };
 
-// Given `wanted`, returns the result together with what it saved.
-const Kernel kCrossEntropy("linear_cross_entropy", [](Call& call) -> nb::object {
-  LinearHead head = read_head(call);
-  const View target = call.array("target");
-  const LossOptions options = read_loss_options(call);
-  const bool is_training = call.has_next();
-  const Training training(call, head);
-  const LinearLoss result = call.run(
-      [&](const Context& context) { return linear_cross_entropy(head, target, options, training.wanted, context); });
-  return is_training ? nb::make_tuple(call.wrap(result.loss), training.wrap(result.saved)) : call.wrap(result.loss);
-});
+template <class Options>
+struct Arguments {
+  Arguments(Call& call, Options (*read_options)(Call&))
+      : head(read_head(call)),
+        target(call.array("target")),
+        options(read_options(call)),
+        is_training(call.has_next()),
+        training(call, head) {}
 
-const Kernel kLogprobs("linear_token_logprobs", [](Call& call) -> nb::object {
-  LinearHead head = read_head(call);
-  const View target = call.array("target");
-  const LogprobOptions options = read_logprob_options(call);
-  const bool is_training = call.has_next();
-  const Training training(call, head);
-  const LinearLogprobs result = call.run(
-      [&](const Context& context) { return linear_token_logprobs(head, target, options, training.wanted, context); });
-  const nb::object values = wrap_logprobs(call, result);
-  return is_training ? nb::make_tuple(values, training.wrap(result.saved)) : values;
-});
-
-// The backward kernels return only the wanted gradients.
-nb::object present(const nb::object& gradients) {
-  nb::list found;
-  for (const nb::handle gradient : gradients) {
-    if (!gradient.is_none()) found.append(gradient);
+  template <class Function>
+  auto run_forward(Call& call, Function function) const {
+    return call.run([&](const Context& context) { return function(head, target, options, training.wanted, context); });
   }
-  return nb::tuple(found);
-}
+
+  // Returns only the wanted gradients.
+  template <class Function, class... Grads>
+  nb::object run_backward(Call& call, Function function, const Grads&... grads) const {
+    return present(training.wrap(call.run([&](const Context& context) {
+      return function(grads..., head, target, options, training.wanted, training.saved, context);
+    })));
+  }
+
+  // In training, a result comes paired with what it saved.
+  [[nodiscard]] nb::object paired(const nb::object& result, const HeadSaved& saved) const {
+    return is_training ? nb::make_tuple(result, training.wrap(saved)) : result;
+  }
+
+  LinearHead head;
+  View target;
+  Options options;
+  bool is_training;
+  Training training;
+};
+
+const Kernel kCrossEntropy("linear_cross_entropy", [](Call& call) {
+  const Arguments given(call, read_loss_options);
+  const LinearLoss result = given.run_forward(call, linear_cross_entropy);
+  return given.paired(call.wrap(result.loss), result.saved);
+});
+
+const Kernel kLogprobs("linear_token_logprobs", [](Call& call) {
+  const Arguments given(call, read_logprob_options);
+  const LinearLogprobs result = given.run_forward(call, linear_token_logprobs);
+  return given.paired(wrap_logprobs(call, result), result.saved);
+});
 
 const Kernel kCrossEntropyBackward("linear_cross_entropy_backward", [](Call& call) {
   const View grad = call.array("grad");
-  LinearHead head = read_head(call);
-  const View target = call.array("target");
-  const LossOptions options = read_loss_options(call);
-  const Training training(call, head);
-  return present(training.wrap(call.run([&](const Context& context) {
-    return linear_cross_entropy_backward(grad, head, target, options, training.wanted, training.saved, context);
-  })));
+  return Arguments(call, read_loss_options).run_backward(call, linear_cross_entropy_backward, grad);
 });
 
 const Kernel kLogprobsBackward("linear_token_logprobs_backward", [](Call& call) {
   const View grad = call.array("grad");
   const std::optional<View> entropy_grad = call.optional(&Call::array, "grad");
-  LinearHead head = read_head(call);
-  const View target = call.array("target");
-  const LogprobOptions options = read_logprob_options(call);
-  const Training training(call, head);
-  return present(training.wrap(call.run([&](const Context& context) {
-    return linear_token_logprobs_backward(grad, entropy_grad, head, target, options, training.wanted, training.saved,
-                                          context);
-  })));
+  return Arguments(call, read_logprob_options).run_backward(call, linear_token_logprobs_backward, grad, entropy_grad);
 });
 
 // For a traced graph, which cannot hide what it saves: the loss, and then the wanted gradients for an upstream of 1.
 const Kernel kCrossEntropyWithGradients("linear_cross_entropy_with_gradients", [](Call& call) {
   call.rename("linear_cross_entropy");
-  LinearHead head = read_head(call);
-  const View target = call.array("target");
-  const LossOptions options = read_loss_options(call);
-  const Training training(call, head);
-  const LinearLoss result = call.run(
-      [&](const Context& context) { return linear_cross_entropy(head, target, options, training.wanted, context); });
-  return present(nb::make_tuple(call.wrap(result.loss)) + training.wrap(result.saved.unit_gradients));
+  const Arguments given(call, read_loss_options);
+  const LinearLoss result = given.run_forward(call, linear_cross_entropy);
+  return present(nb::make_tuple(call.wrap(result.loss)) + given.training.wrap(result.saved.unit_gradients));
 });
 
 }  // namespace

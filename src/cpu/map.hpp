@@ -4,6 +4,6 @@
 
 namespace sumexp::host {
 
-void run_map(const MapProblem& problem, const Context& context);
+void run_map(const MapProblem& given, const Context& context);
 
 }  // namespace sumexp::host

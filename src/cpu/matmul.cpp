@@ -49,7 +49,8 @@ int even_part(std::int64_t size, std::int64_t most) {
 
 // The time that a product takes, as the bytes that a copy moves in that time.
 std::int64_t cost_of(std::int64_t m, std::int64_t n, std::int64_t k, DType dtype) {
-  const double elements = static_cast<double>(k) * static_cast<double>(m + n + m * n / 8) + static_cast<double>(m * n);
+  const std::int64_t each_step = m + n + m * n / 8;
+  const double elements = static_cast<double>(k) * static_cast<double>(each_step) + static_cast<double>(m * n);
   return static_cast<std::int64_t>(std::min(elements * size_of(dtype) + 512, 1e12));
 }
 

@@ -5,6 +5,6 @@
 
 namespace sumexp::host {
 
-void run_matmul(const MatmulProblem& problem, const Context& context);
+void run_matmul(const MatmulProblem& given, const Context& context);
 
 }  // namespace sumexp::host

@@ -112,6 +112,16 @@ void cut_into_tiles(const MapProblem& problem, int bits, int x_bits, MapPlan& pl
   }
 }
 
+// Whether a transposing problem is better off without tiles.
+bool gathers_well(const MapProblem& crossed, int element_bytes) {
+  const std::int64_t x = crossed.shape[0];
+  const std::int64_t y = crossed.shape[1];
+  const bool has_few_streams = x <= 8;  // so a warp uses all of each sector that it loads
+  const bool has_tiny_tiles = x * y < 128;
+  const bool rereads_little = element_bytes == 2 && y <= 4 && x * y <= 4 << 20;  // a few times, from the cache
+  return has_few_streams || has_tiny_tiles || rereads_little;
+}
+
 void plan_squares(const MapProblem& problem, const PlanHints& hints, MapPlan& plan) {
   plan.strategy = MapStrategy::squares;
   plan.element_bytes = size_of(problem.operands[0].dtype);
@@ -172,12 +182,8 @@ MapPlan plan_map(const MapProblem& problem, const PlanHints& hints) {
   plan.arguments.op = problem.op.value_or(BinaryOp::add);
   plan.arguments.count = static_cast<std::uint32_t>(problem.shape.product());
 
-  // A warp that gathers from a few streams uses all that it loads, and a tiny tile is not worth a block.
-  constexpr std::int64_t kFewStreams = 4;
-  constexpr std::int64_t kSmallestTile = 128;
   MapProblem crossed = problem;
-  if (bring_crossing_second(crossed) && crossed.shape[0] > kFewStreams &&
-      crossed.shape[0] * crossed.shape[1] >= kSmallestTile) {
+  if (bring_crossing_second(crossed) && !gathers_well(crossed, plan.element_bytes)) {
     plan.width = square_side(size_of(crossed.operands[0].dtype));
     (fits_squares(crossed, plan.width) ? plan_squares : plan_tiles)(crossed, hints, plan);
   } else {

@@ -97,6 +97,8 @@ def check_bad_input(own):
     if RANKS > 1:
         with pytest.raises(ValueError, match="must have the same rows"):
             sx.cross_entropy(torch.zeros(RANK + 1, 4), torch.zeros(RANK + 1, dtype=torch.long), **shared)
+        with pytest.raises(ValueError, match="must have the same targets"):
+            sx.linear_cross_entropy(hidden, weight[own], torch.full_like(target, RANK), **shared)
 
 
 def check_dtensor(mesh, name, options):
@@ -117,6 +119,9 @@ def check_dtensor(mesh, name, options):
         mine = spread(logits, placement)
         found = values_and_gradients(getattr(sx, name)(mine, target, **options), mine)
         torch.testing.assert_close(whole(found), (values, gradients[:1]))
+    if RANKS > 1:
+        with pytest.raises(ValueError, match="must have the same targets"):
+            getattr(sx, f"linear_{name}")(hidden, spread(weight, Shard(0)), torch.full_like(target, RANK))
     for shared in (hidden, spread(hidden, Replicate())):
         mine = shared, spread(weight, Shard(0)), spread(bias, Shard(0))
         result = getattr(sx, f"linear_{name}")(*mine[:2], target, bias=mine[2], **options)

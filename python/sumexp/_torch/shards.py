@@ -38,11 +38,17 @@ class Vocabulary:
         return _gather(states, self.group)
 
 
-def _ask_ranks(name: str, group: Any, classes: int, rows: int, device: torch.device) -> Vocabulary:
-    """Slices may be of any sizes, so each call starts by exchanging them."""
-    sizes, row_counts = _gather(torch.tensor([classes, rows], device=device), group).T.tolist()
+def _ask_ranks(name: str, group: Any, classes: int, target: Tensor, class_dim: int | None = None) -> Vocabulary:
+    """Exchanges the slices' sizes. Ranks with different batches, as in data parallelism, would get a wrong loss."""
+    rows = math.prod(size for d, size in enumerate(target.shape) if d != class_dim)
+    own = torch.tensor([classes, rows, 0], device=target.device)
+    if class_dim is None:
+        own[2] = target.sum()
+    sizes, row_counts, checksums = _gather(own, group).T.tolist()
     if len(set(row_counts)) > 1:
-        raise ValueError(f"{name}: the ranks of the group must have the same rows, but have {row_counts}")
+        raise ValueError(f"{name}: the ranks that share a vocabulary must have the same rows, but have {row_counts}")
+    if len(set(checksums)) > 1:
+        raise ValueError(f"{name}: the ranks that share a vocabulary must have the same targets, but theirs differ")
     return Vocabulary(group, sum(sizes[: dist.get_rank(group)]), sum(sizes), max(sizes))
 
 
@@ -111,6 +117,9 @@ def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh:
         return value.redistribute(mesh, wanted).to_local()
 
     own = operation.arguments(map(local, operation.parameters, a))
+    if isinstance(operation, LinearLoss) and not isinstance(a.hidden, DTensor):
+        for group in mesh.get_all_groups():  # nothing says that a plain tensor is replicated
+            _ask_ranks(operation.name, group, 0, own.target)
     if along is None:
         result = operation(*own)
     else:
@@ -134,5 +143,4 @@ def run(name: str, group: Any, arguments: tuple[Any, ...]) -> Any:
             raise ValueError(f"{name}: a DTensor brings its own group, so group must be None")
         return _run_on_mesh(operation, a, dims, distributed[0].device_mesh)
     lead, dim = next((getattr(a, name), dim) for name, dim in dims.items())
-    rows = math.prod(size for d, size in enumerate(a.target.shape) if d != dims.get("target"))
-    return _run(operation, a, _ask_ranks(name, group, lead.shape[dim], rows, lead.device))
+    return _run(operation, a, _ask_ranks(name, group, lead.shape[dim], a.target, dims.get("target")))

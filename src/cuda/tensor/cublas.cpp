@@ -30,10 +30,10 @@ void* find_symbol(const char* name) {
 }
 
 // The function of that name in the library, looked up once.
-#define SUMEXP_CUBLAS(name)                                                             \
-  [] {                                                                                  \
-    static const auto function = reinterpret_cast<decltype(&name)>(find_symbol(#name)); \
-    return function;                                                                    \
+#define SUMEXP_CUBLAS(name)                                                               \
+  [] {                                                                                    \
+    static const auto function = reinterpret_cast<decltype(&(name))>(find_symbol(#name)); \
+    return function;                                                                      \
   }()
 
 void check(cublasStatus_t status, const char* doing) {

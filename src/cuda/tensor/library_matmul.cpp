@@ -81,8 +81,8 @@ void multiply_batch(const Cublas& cublas, const MatmulProblem& problem, Device d
   const std::int64_t count = problem.batch.product();
   const auto shortest =
       static_cast<int>(std::min_element(problem.batch.begin(), problem.batch.end()) - problem.batch.begin());
-  const double work =
-      static_cast<double>(count / problem.batch[shortest] * problem.m * problem.n) * static_cast<double>(problem.k);
+  const std::int64_t results_a_call = count / problem.batch[shortest] * problem.m * problem.n;
+  const double work = static_cast<double>(results_a_call) * static_cast<double>(problem.k);
   if (work >= kLongProduct) return for_each_part(problem, shortest, 1, multiply_part);
   if (count > kMostAddresses) {
     const int last = problem.batch.size() - 1;

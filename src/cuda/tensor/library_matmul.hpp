@@ -7,7 +7,7 @@
 namespace sumexp::gpu {
 
 // Runs any problem on cuBLAS.
-void multiply_with_library(const MatmulProblem& problem, Device device, const Context& context);
+void multiply_with_library(const MatmulProblem& given, Device device, const Context& context);
 
 // Writes the address of each matrix of a, then those of b, then those of the result.
 void list_addresses(const MatmulProblem& problem, void** addresses, Device device, const Context& context);
