@@ -52,11 +52,7 @@ class LinearLoss(Operation):
         return a.hidden.new_empty(a.target.shape if a.reduction == "none" else (), dtype=_accumulator(a))
 
     def composed(self, a: Arguments) -> Any:
-<<<<<<< Updated upstream
         operands: list[Any] = [x if x is None else x.to(_product_dtype(a)) for x in a[: len(OPERANDS)]]
-=======
-        operands: list[Any] = [None if each is None else each.to(_product_dtype(a)) for each in a[: len(OPERANDS)]]
->>>>>>> Stashed changes
         return self.loss.composed(self.loss.arguments((torch.nn.functional.linear(*operands), *a[_TARGET:])))
 
     def gradients(
