@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "core/row_problem.hpp"
-#include "plan/device_limits.hpp"
 #include "plan/tile_plan.hpp"
 #include "sumexp/context.hpp"
 
@@ -12,10 +11,7 @@ namespace sumexp::plan {
 
 using Strategy = PlanHints::Strategy;
 
-// The least power of two from `value` up.
-inline std::int64_t power_above(std::int64_t value) {
-  return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(value < 1 ? 1 : value));
-}
+inline constexpr int kUsualThreads = 128;
 
 // The shape of a problem's tiles, and how a block's threads share one.
 struct Geometry {
@@ -25,24 +21,38 @@ struct Geometry {
   ThreadMap map;
   int extents[kTileDims] = {1, 1, 1};
   std::int64_t parts = 1;
+
+  // Sets the thread map, and the tile's rows to at most `rows`. Threads and lanes are powers of two.
+  void arrange(const RowProblem& problem, std::int64_t threads, std::int64_t lanes, std::int64_t rows);
 };
 
-// `shrink` halves the memory that a tile may take so many times.
-Geometry choose_geometry(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints, int shrink);
+// Whole rows of `lanes` threads each, for a launch that stages nothing.
+Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes);
 
 // For a launch that only merges `count` states a row. It leaves one for each part.
 Geometry merge_geometry(const RowProblem& problem, std::int64_t count);
 
-// Whole rows of `lanes` threads each, for a launch that reads its places straight from global memory.
-Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes);
+// The least power of two from `value` up.
+inline std::int64_t power_above(std::int64_t value) {
+  return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(value < 1 ? 1 : value));
+}
 
-// The size of a TileDim in the whole problem.
-std::int64_t extent_of(const RowProblem& problem, int dim);
+// The size of a grid dimension in the whole problem: the axis, then the row dimensions.
+inline std::int64_t extent_of(const RowProblem& problem, int dim) {
+  return dim == kAxis ? problem.width : dim <= problem.rows.size() ? problem.rows[dim - 1] : 1;
+}
 
-// An operand's stride in bytes along a grid dimension: the axis, then the row dimensions.
-std::int64_t byte_stride(const RowProblem& problem, int slot, int dim);
+// An operand's stride in bytes along a grid dimension.
+inline std::int64_t byte_stride(const RowProblem& problem, int slot, int dim) {
+  const RowOperand& operand = problem.operands[slot];
+  return (dim == kAxis ? operand.axis_stride : operand.strides[dim - 1]) *
+         (slot == kQuery ? 1 : size_of(operand.dtype));
+}
 
-// Whether `out` can be emitted over the staged copy of `input`: their elements and their alignment always agree.
+// Whether kOut can be emitted over the staged copy of `input`: their elements and their alignment always agree.
 bool can_share_buffer(const RowProblem& problem, Slot input);
+
+// Whether the direct kernel can address the problem's rows.
+bool has_few_row_dimensions(const RowProblem& problem);
 
 }  // namespace sumexp::plan

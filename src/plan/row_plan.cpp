@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "ops/row_ops.hpp"
-#include "plan/knob.hpp"
+#include "plan/chooser.hpp"
 #include "plan/tiles.hpp"
 
 namespace sumexp::plan {
@@ -26,11 +26,12 @@ RowPlan::RowPlan(const RowProblem& problem, const DeviceLimits& limits, const Pl
     const Parts parts = geometry_.strategy == Strategy::cluster ? Parts::cluster : Parts::independent;
     tiles_ = plan_tiles(problem, geometry_, parts, limits);
   }
+  if (!geometry_.columns || (problem[kOut] && geometry_.parts == 1)) look_ahead(tiles_, problem, limits);
 }
 
 // Every block of the emitting launch merges all of its rows' states, which must stay a small part of its work.
 bool RowPlan::emits_from(std::int64_t states) const {
-  return problem_[kOut] && states <= knob("EMIT_STATES", 4) * geometry_.map.lanes();
+  return problem_[kOut] && states <= std::int64_t{4} * geometry_.map.lanes();
 }
 
 bool RowPlan::is_single_launch() const {
@@ -62,7 +63,9 @@ TilePlan RowPlan::partial_states(void* states) const {
   folding.operands[kOut] = {};
   remove_results(folding);
   folding.operands[kStatesOut] = states_at(states, geometry_.parts);
-  return plan_tiles(folding, geometry_, Parts::independent, limits_);
+  TilePlan tiles = plan_tiles(folding, geometry_, Parts::independent, limits_);
+  if (!geometry_.columns && !problem_[kOut]) look_ahead(tiles, problem_, limits_);
+  return tiles;
 }
 
 // Folds each part, merges the states in as many rounds as it takes, and emits or finishes from them.
@@ -97,7 +100,7 @@ std::vector<TilePlan> RowPlan::split_launches(void* scratch) const {
     if (is_last) return launches;
   }
   launches.push_back(plan_tiles(rest, geometry_, Parts::independent, limits_));
-  launches.back().rereads = !problem_[kStatesIn] && knob("DESCEND", 1) != 0;
+  launches.back().rereads = !problem_[kStatesIn];
   return launches;
 }
 

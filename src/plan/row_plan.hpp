@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "plan/device_limits.hpp"
 #include "plan/geometry.hpp"
 
 namespace sumexp::plan {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/device_limits.hpp"
 #include "plan/geometry.hpp"
 
 namespace sumexp::plan {

@@ -6,7 +6,6 @@
 #include "core/fail.hpp"
 #include "core/layout.hpp"
 #include "ops/row_ops.hpp"
-#include "plan/knob.hpp"
 #include "plan/staging.hpp"
 
 namespace sumexp::plan {
@@ -62,15 +61,9 @@ void reserve_states(TilePlan& plan, const RowProblem& problem) {
       kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kChunkBytes);
 }
 
-void plan_prefetches(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
-  constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
-  const std::int64_t bytes = problem.width * problem.rows.product() * size_of(problem.lead().dtype);
-  plan.prefetches = bytes <= limits.l2_bytes / knob("XEARLY", 3);
-  if (plan.prefetches || plan.kernel == Kernel::direct) return;
-  const int resident =
-      std::min(limits.shared_bytes_per_multiprocessor / plan.shared_bytes, kResidentThreads / plan.map.threads);
-  plan.lookahead = (knob("XAHEAD", 0) << 20) / std::max(plan.shared_bytes, 1);
-  plan.first_lookout = std::max(resident * limits.multiprocessors - plan.lookahead, 0);
+// Not where some of the reads, or all, may turn out to be needless.
+bool may_prefetch(const TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
+  return limits.has_sm90_features && !plan.clips && !problem.settings.skip_if_unit_upstream;
 }
 
 }  // namespace
@@ -89,9 +82,18 @@ TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts pa
 TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits) {
   TilePlan plan = plan_grid(problem, geometry, parts);
   if (plan.kernel != Kernel::direct && problem.width > 0) plan_staging(plan, problem, geometry, limits);
-  if (limits.has_sm90_features && !plan.clips && !problem.settings.skip_if_unit_upstream)
-    plan_prefetches(plan, problem, limits);
+  const std::int64_t bytes = problem.width * problem.rows.product() * size_of(problem.lead().dtype);
+  plan.prefetches = may_prefetch(plan, problem, limits) && bytes <= limits.l2_bytes / 3;
   return plan;
+}
+
+void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
+  constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
+  if (!may_prefetch(plan, problem, limits) || plan.prefetches || plan.kernel == Kernel::direct) return;
+  const int resident =
+      std::min(limits.shared_bytes_per_multiprocessor / plan.shared_bytes, kResidentThreads / plan.map.threads);
+  plan.lookahead = limits.l2_bytes / 16 / plan.shared_bytes;
+  plan.first_lookout = std::max(resident * limits.multiprocessors - plan.lookahead, 0);
 }
 
 }  // namespace sumexp::plan

@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "core/layout.hpp"
-#include "plan/knob.hpp"
 #include "plan/tiles.hpp"
 
 namespace sumexp::plan {
@@ -12,18 +11,20 @@ namespace sumexp::plan {
 std::optional<RowPlan> plan_topk_fold(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
                                       const PlanHints& hints) {
   constexpr std::int64_t kShortestPart = 256;
-  constexpr std::int64_t kUsualPart = 1024;
+  constexpr std::int64_t kUsualPart = 512;
   constexpr std::int64_t kLongestOwnFold = 256 * kMaxThreads;
   if (hints.strategy != Strategy::automatic) return RowPlan(problem, limits, hints);
   const std::int64_t most_parts = std::min<std::int64_t>(problem.width / kShortestPart, kMaxThreads);
-  if (problem.width < knob("TOP_LONG", 8) * kUsualPart || most_parts < 2 * selection.k) {
+  if (problem.width < 16 * kUsualPart || most_parts < 2 * selection.k) {
     return problem.width > kLongestOwnFold ? std::optional(RowPlan(problem, limits, hints)) : std::nullopt;
   }
   PlanHints many_parts = hints;
-  many_parts.as_large = knob("TOP_LARGE", 0) != 0;
   many_parts.strategy = Strategy::split;
+  // Such short parts merge within a warp, so they bear a smaller share than usual.
+  many_parts.lanes = static_cast<int>(std::max<std::int64_t>(problem.width / most_parts, kUsualPart) *
+                                      size_of(problem.lead().dtype) / 128);
   many_parts.parts =
-      static_cast<int>(std::min(std::max(problem.width / knob("TOP_PART", kUsualPart), 4 * selection.k), most_parts));
+      static_cast<int>(std::min(std::max(ceil_div(problem.width, kUsualPart), 4 * selection.k), most_parts));
   return RowPlan(problem, limits, many_parts);
 }
 
@@ -39,7 +40,7 @@ TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection,
   plan.wide_keys = problem.accumulator == DType::float64 || problem.width > std::numeric_limits<std::int32_t>::max();
 
   // With twice as many lanes as places wanted, about 1.4 times as many places reach the floor.
-  const std::int64_t fewest_lanes = std::min<std::int64_t>(knob("TOP_LANES", 2) * plan.batch, problem.width);
+  const std::int64_t fewest_lanes = std::min<std::int64_t>(std::int64_t{2} * plan.batch, problem.width);
   const std::int64_t scanned = plan.floor_from_peaks ? selection.k * plan.part_places : problem.width;
   const std::int64_t busy_threads = std::int64_t{limits.multiprocessors} * 1024;
   const std::int64_t share = std::clamp<std::int64_t>(scanned * problem.rows.product() / busy_threads, kScanPack, 128);
