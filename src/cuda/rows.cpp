@@ -5,7 +5,6 @@
 #include "cuda/tile_arguments.hpp"
 #include "cuda/tiles.hpp"
 #include "ops/row_ops.hpp"
-#include "plan/knob.hpp"
 #include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
 
@@ -50,7 +49,7 @@ void run_rows(const RowProblem& problem, Device device, const Context& context) 
     return launch_tiles(problem, *tiles, limits, context.stream);
   }
   const plan::RowPlan plan(problem, limits, context.hints);
-  if (plan.is_single_launch() && !plan::knobs_are_on()) {
+  if (plan.is_single_launch()) {
     plan.for_each_launch(nullptr, [](const plan::TilePlan& tiles) { recent.keep(tiles); });
   }
   std::optional<Tensor> states;

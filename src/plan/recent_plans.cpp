@@ -16,6 +16,7 @@ const TilePlan* RecentPlans::find(const RowProblem& problem, const PlanHints& hi
             hints.rows,
             hints.parts,
             hints.portable,
+            hints.as_large,
             problem.rows.size()};
   for (const std::int64_t size : problem.rows) layout.push_back(size);
   for (int slot = 0; slot < kSlots; ++slot) {
