@@ -145,6 +145,7 @@ def main():
     torch.set_default_device(DEVICE)
     for loss in LOSSES[::2]:
         check_dtensor(mesh, *loss)
+    dist.barrier()  # no rank closes its connections while another still uses them
     dist.destroy_process_group()
 
 
