@@ -12,6 +12,7 @@ namespace sumexp::plan {
 using Strategy = PlanHints::Strategy;
 
 inline constexpr int kUsualThreads = 128;
+inline constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
 
 // The shape of a problem's tiles, and how a block's threads share one.
 struct Geometry {

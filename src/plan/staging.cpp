@@ -34,6 +34,14 @@ bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead,
          plan.extents[kAxis] >> plan.map.lane_bits >= least_share;
 }
 
+std::int64_t reach_of(const RowProblem& problem, Slot slot) {
+  std::int64_t reach = size_of(problem[slot].dtype);
+  for (int d = 0; d <= problem.rows.size(); ++d) {
+    reach += std::max<std::int64_t>(byte_stride(problem, slot, d), 0) * (extent_of(problem, d) - 1);
+  }
+  return reach;
+}
+
 // A mask that is not broadcast is as large as what it might save, and would hold up the other reads.
 bool has_broadcast_mask(const RowProblem& problem) {
   if (!problem[kMask]) return false;
@@ -112,6 +120,7 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
     Staging& staging = plan.staging[slot] = lay_out_box(plan, slot, separate && slot <= kOut, limits);
     if (slot != kOut) {
       plan.staged_inputs |= 1U << slot;
+      staging.reach = reach_of(problem, slot);
       if (plan.clips && !(slot == kMask && plan.scans_mask)) staging.clip = clip_for(staging, plan, geometry.columns);
     }
     for (int input = 0; slot == kOut && input < kOut && staging.offset == 0; ++input) {

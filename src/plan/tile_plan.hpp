@@ -62,6 +62,7 @@ struct Staging {
   int strides[kTileDims] = {};
   int lane_step = 0;  // from a place to the same lane's next
   Loop loops[2] = {};
+  std::int64_t reach = 0;           // from the operand's first element to the end of its highest
   std::int64_t element_stride = 0;  // in global memory, within a run
   FastDivisor elements_a_run = {};  // that are copied one at a time: all, or those at the ends of a run that is written
   FastDivisor first_loop = {};

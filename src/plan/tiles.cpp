@@ -88,7 +88,6 @@ TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts p
 }
 
 void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
-  constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
   if (!may_prefetch(plan, problem, limits) || plan.prefetches || plan.kernel == Kernel::direct) return;
   const int resident =
       std::min(limits.shared_bytes_per_multiprocessor / plan.shared_bytes, kResidentThreads / plan.map.threads);

@@ -30,6 +30,7 @@ std::optional<RowPlan> plan_topk_fold(const RowProblem& problem, const Selection
 
 TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection, const std::optional<RowPlan>& fold,
                           void* states, const DeviceLimits& limits) {
+  constexpr int kShortTileBytes = 8 << 10;  // so that a second wave of them stays in the cache
   SelectionPlan plan;
   plan.width = problem.width;
   plan.selection = selection;
@@ -42,7 +43,7 @@ TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection,
   // With twice as many lanes as places wanted, about 1.4 times as many places reach the floor.
   const std::int64_t fewest_lanes = std::min<std::int64_t>(std::int64_t{2} * plan.batch, problem.width);
   const std::int64_t scanned = plan.floor_from_peaks ? selection.k * plan.part_places : problem.width;
-  const std::int64_t busy_threads = std::int64_t{limits.multiprocessors} * 1024;
+  const std::int64_t busy_threads = std::int64_t{limits.multiprocessors} * kResidentThreads;
   const std::int64_t share = std::clamp<std::int64_t>(scanned * problem.rows.product() / busy_threads, kScanPack, 128);
   const int lanes =
       static_cast<int>(std::min<std::int64_t>(power_above(std::max(fewest_lanes, scanned / share)), kMaxThreads));
@@ -56,6 +57,11 @@ TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection,
   plan.rows_offset = tiles.shared_bytes;
   plan.row_bytes = round_up(selection_keys(lanes) * (plan.wide_keys ? 16 : 8) + (lanes + 2) * 4, kChunkBytes);
   tiles.shared_bytes += tiles.map.slots() * plan.row_bytes;
+  // The lanes wait for each pack of a row in turn, so they have all of it prefetched.
+  tiles.prefetches = !fold && limits.has_sm90_features && problem.lead().axis_stride == 1;
+  if (tiles.prefetches && problem.width * tiles.rows * size_of(problem.lead().dtype) <= kShortTileBytes) {
+    tiles.lookahead = kResidentThreads / tiles.map.threads * limits.multiprocessors;
+  }
   return {tiles, plan};
 }
 

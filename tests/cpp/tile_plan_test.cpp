@@ -163,7 +163,8 @@ class Block {
     const Box& box = tile_.boxes[slot];
     const auto span = [&](const std::byte* global, int shared, int bytes, int alignment) {
       faults_ += (number_of(global) | shared | (kLoads ? 0 : bytes)) % alignment != 0 ? 1 : 0;
-      // A read fills the rest of its last chunk with zeros.
+      // A read may fill the rest of its last chunk too.
+      faults_ += kLoads && number_of(global) + bytes > number_of(plan_.data[slot]) + staging.reach ? 1 : 0;
       const int filled = round_up(bytes, alignment);
       faults_ += shared < staging.offset || shared + filled > staging.offset + staging.bytes ? 1 : 0;
       for (int i = 0; i < filled; i += staging.element_bytes) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/portable.hpp"
 #include "cuda/device/shared_memory.cuh"
 
 // The copy instructions of each generation of chips. Shared memory goes by byte offset.
@@ -15,19 +16,20 @@ inline constexpr bool kHasCopyEngine = true;
 inline constexpr bool kHasCopyEngine = false;
 #endif
 
-// Fills an aligned chunk from its first `bytes` in global memory. The L2 cache takes its whole line, which the
-// neighbours of a narrow column tile then find there.
-__device__ __forceinline__ void load_chunk(int shared, std::byte* global, int bytes) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared_at<void>(shared))),
-               "l"(global), "r"(bytes)
-               : "memory");
-#else
-  if (bytes == sizeof(uint4)) {
-    *shared_at<uint4>(shared) = *as_global<uint4>(global);
+// Starts to read an aligned chunk, of which the first `bytes` are wanted. The rest is read too, unless it lies past
+// `end`. The L2 cache takes the whole line, which the neighbours of a narrow column tile then find there.
+__device__ __forceinline__ void load_chunk(int shared, std::byte* global, int bytes, const std::byte* end) {
+  if (bytes < static_cast<int>(sizeof(uint4)) && global + sizeof(uint4) > end) {
+    SUMEXP_NO_UNROLL
+    for (int i = 0; i < bytes; ++i) *shared_at<std::byte>(shared + i) = global[i];
     return;
   }
-  for (int i = 0; i < bytes; ++i) *shared_at<std::byte>(shared + i) = global[i];
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(shared_at<void>(shared))),
+               "l"(global)
+               : "memory");
+#else
+  *shared_at<uint4>(shared) = *as_global<uint4>(global);
 #endif
 }
 

@@ -50,20 +50,21 @@ __device__ __forceinline__ void prefetch_box(const plan::Staging& staging, const
                             });
 }
 
-// Starts the reads of a box, which `arrivals` awaits.
+// Starts the reads of a box, which `arrivals` awaits. Its operand has nothing from `end` on.
 __device__ __forceinline__ void load_box(const plan::Staging& staging, const plan::Box& box, const plan::Range* ranges,
-                                         ArrivalBarrier& arrivals, bool is_last_use) {
+                                         const std::byte* end, ArrivalBarrier& arrivals, bool is_last_use) {
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   if (kHasCopyEngine && staging.method == plan::CopyMethod::bulk) {
     plan::for_each_bulk<true>(staging, box, ranges, thread, threads, [&](std::byte* global, int shared, int bytes) {
       const int whole = bytes & -plan::kChunkBytes;
       if (whole > 0) arrivals.load_in_bulk(shared, global, whole, is_last_use);
-      if (whole < bytes) load_chunk(shared + whole, global + whole, bytes - whole);
+      if (whole < bytes) load_chunk(shared + whole, global + whole, bytes - whole, end);
     });
   } else if (staging.method == plan::CopyMethod::chunks) {
-    plan::for_each_chunk<true>(staging, box, ranges, thread, threads,
-                               [&](std::byte* global, int shared, int bytes) { load_chunk(shared, global, bytes); });
+    plan::for_each_chunk<true>(staging, box, ranges, thread, threads, [&](std::byte* global, int shared, int bytes) {
+      load_chunk(shared, global, bytes, end);
+    });
   } else {
     load_elements(staging, box);
   }

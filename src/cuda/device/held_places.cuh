@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/device/async_copy.cuh"
 #include "cuda/device/tile_row.cuh"
 
 namespace sumexp::gpu {
@@ -33,18 +32,6 @@ class HeldPlaces {
           held_[slot][i] = i < turns_ ? *as_global<Input>(address) : Input{};
         }
       });
-    }
-  }
-
-  // A place in each sector of a dense row. Of a strided one, that is a part.
-  __device__ __forceinline__ static void prefetch(const RowValues<Variant>& row, int lane, int places) {
-    constexpr int kSectorPlaces = 32 / sizeof(Input);
-    SUMEXP_NO_UNROLL
-    for (int place = lane * kSectorPlaces; place < places; place += kSectorPlaces << row.plan.map.lane_bits) {
-#pragma unroll
-      for (const Slot slot : {kScores, kFirst, kSecond}) {
-        if (Variant::reads(row.plan, slot)) prefetch_line(row.address(slot, static_cast<unsigned>(place)));
-      }
     }
   }
 

@@ -23,13 +23,21 @@ class RowSelector {
         lanes_(scanner.arguments.plan.map.lanes()),
         keys_(shared_at<Key>(plan_.rows_offset + slot * plan_.row_bytes)) {}
 
-  // Writes the indices of the k top places. `own_peak` is this lane's, if the lanes folded the row themselves.
-  __device__ __forceinline__ void select(T own_peak) {
+  // Calls `selected(position, index, place)` in some lane for each of the k top places. `own_peak` is this lane's, if
+  // the lanes folded the row themselves.
+  template <class Selected>
+  __device__ __forceinline__ void select(T own_peak, Selected&& selected) {
     SUMEXP_NO_UNROLL
     for (std::int64_t done = 0; done < plan_.selection.k; done += plan_.batch) {
       const Key offer = plan_.floor_from_peaks ? best_of_peaks()
                                                : offer_of(plan_.parts == 0 && done == 0 ? own_peak : highest_left());
-      select_batch(offer, done, static_cast<int>(min(plan_.selection.k - done, std::int64_t{plan_.batch})));
+      select_batch(offer, static_cast<int>(min(plan_.selection.k - done, std::int64_t{plan_.batch})),
+                   [&](int above, Key key) {
+                     ops::Place<T> place;
+                     place.key = value_of(key);
+                     ops::hide(place, key >> kIndexBits == 0);
+                     selected(done + above, Index(~static_cast<Index>(key)), place);
+                   });
       ceiling_ = last_selected();
     }
   }
@@ -52,7 +60,7 @@ class RowSelector {
 
   __device__ static int count_above(Key key, const Key* keys, int count) {
     int above = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (int i = 0; i < count; ++i) above += keys[i] > key ? 1 : 0;
     return above;
   }
@@ -148,7 +156,8 @@ class RowSelector {
 
   // Each round raises the floor to the wanted-th best of the lanes' offers, and collects what reaches it. If that is
   // more than there is room for, the wanted-th best of those collected raises it for certain.
-  __device__ __forceinline__ void select_batch(Key offer, std::int64_t done, int wanted) {
+  template <class Selected>
+  __device__ __forceinline__ void select_batch(Key offer, int wanted, Selected&& selected) {
     if (lane_ == 0) offered_floor() = collected_floor() = 0;
     int offer_count = plan_.floor_from_peaks ? min(plan_.parts, lanes_) : lanes_;
     bool is_active = values_.position.exists;
@@ -162,12 +171,13 @@ class RowSelector {
       offer = collect(greater(offered_floor(), collected_floor()), is_active);
       offer_count = lanes_;
       __syncthreads();
-      is_active = is_active && !rank_candidates(done, wanted);
+      is_active = is_active && !rank_candidates(wanted, selected);
     } while (__syncthreads_or(is_active) != 0);
   }
 
   // Returns true if they were all there, so that the batch is done.
-  __device__ __forceinline__ bool rank_candidates(std::int64_t done, int wanted) {
+  template <class Selected>
+  __device__ __forceinline__ bool rank_candidates(int wanted, Selected&& selected) {
     const bool is_complete = candidate_count() <= capacity();
     const int count = min(candidate_count(), capacity());
     SUMEXP_NO_UNROLL
@@ -175,9 +185,7 @@ class RowSelector {
       const Key key = candidates()[i];
       const int above = count_above(key, candidates(), count);
       if (above == wanted - 1) (is_complete ? last_selected() : collected_floor()) = key;
-      if (above < wanted && is_complete) {
-        *values_.template address<std::int64_t>(kSecondResult, done + above) = Index(~static_cast<Index>(key));
-      }
+      if (above < wanted && is_complete) selected(above, key);
     }
     return is_complete;
   }

@@ -78,7 +78,7 @@ class StagedTile {
 
   // Needs nothing from global memory, so it overlaps the previous kernel.
   __device__ __forceinline__ void prepare() {
-    locate_tiles(plan_, header_.tiles, looks_ahead());
+    locate_tiles(plan_, header_.tiles);
     if (thread() == plan_.map.threads - 1) {
       RowMerger<Op, T>::prepare(plan_, header_.mailbox);
       header_.arrivals.initialize();
@@ -95,7 +95,7 @@ class StagedTile {
     for (; slots != 0; slots &= slots - 1) {
       const int slot = __ffs(static_cast<int>(slots)) - 1;
       const plan::Box box = tile.boxes[slot];
-      body(plan_.staging[slot], box);
+      body(plan_.staging[slot], box, plan_.data[slot]);
     }
   }
 
@@ -107,23 +107,20 @@ class StagedTile {
     for (int round = 0; round <= last_round; ++round) {
       if (kMayClip && round == last_round && plan_.clips) find_visible_ranges();
       for_each_of(tile(), round == last_round ? plan_.staged_inputs & ~early : early,
-                  [&](const plan::Staging& staging, const plan::Box& box) {
-                    load_box(staging, box, ranges(), header_.arrivals, plan_.rereads);
+                  [&](const plan::Staging& staging, const plan::Box& box, const std::byte* data) {
+                    load_box(staging, box, ranges(), data + staging.reach, header_.arrivals, plan_.rereads);
                   });
-      if (looks_ahead()) prefetch(header_.tiles[1]);
+      if (looks_ahead(plan_)) prefetch(header_.tiles[1]);
       header_.arrivals.await(round);
     }
-  }
-
-  [[nodiscard]] __device__ bool looks_ahead() const {
-    const int block = static_cast<int>(blockIdx.x);
-    return plan_.lookahead > 0 && block >= plan_.first_lookout && block < plan_.blocks - plan_.lookahead;
   }
 
   // Masks and biases are mostly shared between tiles, and so in the cache already.
   __device__ __forceinline__ void prefetch(const plan::Tile& tile) const {
     for_each_of(tile, plan_.staged_inputs & ~(1U << kBias | 1U << kMask),
-                [](const plan::Staging& staging, const plan::Box& box) { prefetch_box(staging, box); });
+                [](const plan::Staging& staging, const plan::Box& box, const std::byte* /*data*/) {
+                  prefetch_box(staging, box);
+                });
   }
 
   __device__ static void widen(plan::Range& range, plan::Range other) {

@@ -1,16 +1,22 @@
 #pragma once
 
+#include "cuda/device/async_copy.cuh"
 #include "cuda/device/dependent_launch.cuh"
 #include "cuda/device/places.cuh"
 
 namespace sumexp::gpu {
 
+__device__ __forceinline__ bool looks_ahead(const plan::TilePlan& plan) {
+  const int block = static_cast<int>(blockIdx.x);
+  return plan.lookahead > 0 && block >= plan.first_lookout && block < plan.blocks - plan.lookahead;
+}
+
 // One thread works out each slot's addresses for the whole block, and another those of the tile that it looks ahead
 // to. A barrier follows.
-__device__ __forceinline__ void locate_tiles(const plan::TilePlan& plan, plan::Tile* tiles, bool looks_ahead) {
+__device__ __forceinline__ void locate_tiles(const plan::TilePlan& plan, plan::Tile* tiles) {
   const int slot = static_cast<int>(threadIdx.x) % kSlots;
   const int which = static_cast<int>(threadIdx.x) / kSlots;
-  if (which <= (looks_ahead ? 1 : 0) && (slot == 0 || plan.has(static_cast<Slot>(slot)))) {
+  if (which <= (looks_ahead(plan) ? 1 : 0) && (slot == 0 || plan.has(static_cast<Slot>(slot)))) {
     plan::locate(plan, static_cast<int>(blockIdx.x) + which * plan.lookahead, slot, tiles[which]);
   }
 }
@@ -51,6 +57,19 @@ struct RowValues {
     return load_as<Value>(element, plan.dtypes[slot], 0);
   }
 };
+
+// A place in each sector of a dense row. Of a strided one, that is a part.
+template <class Variant>
+__device__ __forceinline__ void prefetch_row(const RowValues<Variant>& row, int lane, int places) {
+  constexpr int kSectorPlaces = 32 / sizeof(typename Variant::Input);
+  SUMEXP_NO_UNROLL
+  for (int place = lane * kSectorPlaces; place < places; place += kSectorPlaces << row.plan.map.lane_bits) {
+#pragma unroll
+    for (const Slot slot : {kScores, kFirst, kSecond}) {
+      if (Variant::reads(row.plan, slot)) prefetch_line(row.address(slot, static_cast<unsigned>(place)));
+    }
+  }
+}
 
 // Writes the first `count` of a lane's values, from `place` on, straight to global memory.
 template <class Variant, class T, int N>

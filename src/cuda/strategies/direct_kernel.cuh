@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOper
   }
   const RowValues<Variant> values{plan, plan.data, own.position, own.part};
   if (only_merges) admit_next_kernel();
-  if (!plan.rereads && plan.prefetches) HeldPlaces<Variant>::prefetch(values, lane, own.places);
+  if (!plan.rereads && plan.prefetches) prefetch_row(values, lane, own.places);
   if (!plan.rereads) await_previous_kernel();
   if (plan.parts == plan::Parts::cluster) ClusterMailbox::announce();
 

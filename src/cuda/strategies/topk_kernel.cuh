@@ -21,13 +21,17 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(Key) == 8 ? 2 : 1)
   const Selection& selection = arguments.selection.selection;
   const int lane = plan.map.lane_of(static_cast<int>(threadIdx.x));
   const int slot = plan.map.slot_of(static_cast<int>(threadIdx.x));
-  plan::Tile& tile = *shared_at<plan::Tile>(0);
-  locate_tiles(plan, &tile, false);
-  await_previous_kernel();
+  plan::Tile* const tiles = shared_at<plan::Tile>(0);
+  const auto row_of = [&](const plan::Tile& tile) {
+    return RowValues<Variant>{plan, tile.origins, plan::position_of(plan, tile.extents, slot)};
+  };
+  locate_tiles(plan, tiles);
   __syncthreads();
+  if (plan.prefetches) prefetch_row(row_of(tiles[0]), lane, arguments.selection.part_places);
+  await_previous_kernel();
+  if (looks_ahead(plan)) prefetch_row(row_of(tiles[1]), lane, arguments.selection.part_places);
 
-  const TileRow<Variant> row({plan, tile.origins, plan::position_of(plan, tile.extents, slot)},
-                             arguments.tiles.settings, constants);
+  const TileRow<Variant> row(row_of(tiles[0]), arguments.tiles.settings, constants);
   const ops::Scaling<T>& scaling = row.inputs.scaling;
   const typename Selector::Scanner scanner{arguments.tiles, arguments.selection, row, lane};
   const RowMerger<ops::LogSoftmax, T> merger(plan, lane, slot, scaling);
@@ -35,24 +39,30 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(Key) == 8 ? 2 : 1)
   scanner.for_each_pack(
       arguments.selection.parts == 0 ? 1 : 0, [](int /*entry*/) { return 0; },
       [&](auto /*first*/, int /*count*/, auto& pack) { fold_places(state, pack, scaling, constants); });
-  Selector(scanner, slot).select(state.peaks()[0]);
+  const T own_peak = state.peaks()[0];
+  const auto write_value = [&](std::int64_t j, const ops::Place<T>& place) {
+    store_floating(row.values.address(kResult, j), plan.dtypes[kResult], 0,
+                   ops::topk_value(place, state, row.inputs, constants, selection.log));
+  };
+  const auto index_at = [&](std::int64_t j) { return row.values.template address<std::int64_t>(kSecondResult, j); };
+  if (!selection.renormalize) merger.across_lanes(state);
+  Selector(scanner, slot).select(own_peak, [&](std::int64_t j, std::int64_t index, const ops::Place<T>& place) {
+    *index_at(j) = index;
+    if (!selection.renormalize) write_value(j, place);
+  });
+  if (!selection.renormalize) return;
 
   const auto for_each_selected = [&](auto&& body) {
     SUMEXP_NO_UNROLL
     for (std::int64_t j = lane; j < selection.k && row.values.position.exists; j += plan.map.lanes()) {
-      ops::Place<T> place[1] = {scanner.place_at(*row.values.template address<std::int64_t>(kSecondResult, j))};
+      ops::Place<T> place[1] = {scanner.place_at(*index_at(j))};
       body(j, place);
     }
   };
-  if (selection.renormalize) {
-    state = state.empty();
-    for_each_selected([&](std::int64_t /*j*/, auto& place) { fold_places(state, place, scaling, constants); });
-  }
+  state = state.empty();
+  for_each_selected([&](std::int64_t /*j*/, auto& place) { fold_places(state, place, scaling, constants); });
   merger.across_lanes(state);
-  for_each_selected([&](std::int64_t j, auto& place) {
-    store_floating(row.values.address(kResult, j), plan.dtypes[kResult], 0,
-                   ops::topk_value(place[0], state, row.inputs, constants, selection.log));
-  });
+  for_each_selected([&](std::int64_t j, auto& place) { write_value(j, place[0]); });
 }
 
 }  // namespace sumexp::gpu

@@ -19,6 +19,7 @@ bool same_bits(const Values& a, const Values& b) {
 
 Scenario::Scenario(Device device, std::uint64_t seed)
     : device_(device), random_(seed), guarded_(chance(0.7)), hints_(random_hints()) {
+  if (setting("SUMEXP_TEST_PORTABLE", 0) != 0) hints_.portable = true;
   description_ << "SUMEXP_TEST_SEED=" << seed << "\n" << std::setprecision(17);
   note("hints", hints_);
 }
