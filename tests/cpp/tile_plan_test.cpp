@@ -37,7 +37,7 @@ class Generator {
   int below(int bound) { return static_cast<int>(engine_() % bound); }
   std::int64_t up_to(double most) {
     const double size = std::pow(std::max(most, 1.0), std::uniform_real_distribution<>()(engine_));
-    const auto count = static_cast<std::int64_t>(size + 0.5);
+    const auto count = static_cast<std::int64_t>(std::llround(size));
     return below(3) == 0 ? power_above(count / 2) : count;
   }
 

@@ -22,7 +22,7 @@ class Scenario {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] std::string description() const { return description_.str(); }
   template <class Value>
-  const Value& note(const char* name, const Value& value) {
+  Value note(const char* name, const Value& value) {
     description_ << "  " << name << ": " << value << "\n";
     return value;
   }
