@@ -80,7 +80,8 @@ class CrossEntropy(Operation):
             return self.gradients(a, results, grads, needed)
         early, ctx.early = ctx.early, ()  # handed over once, since its next owner may change it
         if early and ctx.divisor is not None:
-            a = a._replace(normalizer=ctx.divisor)
+            # A 0-d tensor on the CPU would be checked as a user's number, but class weights may sum to anything.
+            a = a._replace(normalizer=ctx.divisor if ctx.divisor.is_cuda else ctx.divisor[None])
         gradient = _core.run_kernel("cross_entropy_backward", (grads[0], *a, *early))
         upstream.observe(a.logits, grads[0])
         return {"logits": gradient}
