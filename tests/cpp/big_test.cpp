@@ -84,6 +84,9 @@ TEST_P(Big, ASmallViewThatReachesPast2To32) {
   const double low = 1 / (1 + std::exp(1));
   const View x = storage.restrided({2, 2}, {kFar, 1});
   EXPECT_TRUE(holds(softmax(x), {0.5, 0.5, low, 1 - low}, 1e-3));
+  Context apart;  // so that the far row starts a block of its own
+  apart.hints = {.lanes = 2, .rows = 1};
+  EXPECT_TRUE(holds(softmax(x, {}, apart), {0.5, 0.5, low, 1 - low}, 1e-3));
   EXPECT_TRUE(holds(softmax(x, {.axis = 0}), {0.5, low, 0.5, 1 - low}, 1e-3));
   EXPECT_TRUE(holds(logsumexp(x, {.axis = 0}), {std::log(2), -std::log(low)}, 1e-3));
   EXPECT_TRUE(holds(topk_softmax(x, {.k = 1}, {.axis = 0}).indices, {0, 1}));
