@@ -1,10 +1,13 @@
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "core/fail.hpp"
 #include "cuda/runtime.hpp"
+#include "plan/tile_plan.hpp"
 #include "sumexp/gpu.hpp"
 
 namespace sumexp {
@@ -28,6 +31,20 @@ namespace {
 // Its attributes tell which architecture's code the driver picked for a device.
 __global__ void architecture_probe() {}
 
+// Chips and their partitions differ. This asks for blocks so large that each needs a multiprocessor of its own.
+int largest_cluster(int shared_bytes) {
+  constexpr const char* kDoing = "finding the largest cluster";
+  check(cudaFuncSetAttribute(architecture_probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), kDoing);
+  check(cudaFuncSetAttribute(architecture_probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), kDoing);
+  cudaLaunchConfig_t config{};
+  config.gridDim = plan::kMaxCluster;
+  config.blockDim = plan::kMaxThreads;
+  config.dynamicSmemBytes = shared_bytes;
+  int blocks = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, architecture_probe, &config), kDoing);
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(blocks, 1, plan::kMaxCluster)));
+}
+
 plan::DeviceLimits query_limits(int device) {
   const auto get = [&](cudaDeviceAttr attribute) {
     int value = 0;
@@ -36,12 +53,15 @@ plan::DeviceLimits query_limits(int device) {
   };
   cudaFuncAttributes probe{};
   check(cudaFuncGetAttributes(&probe, architecture_probe), "loading the kernels");
+  const int block_bytes = get(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  const bool has_sm90_features = probe.ptxVersion >= 90;
   return {get(cudaDevAttrMultiProcessorCount),
           get(cudaDevAttrMaxThreadsPerMultiProcessor),
           get(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-          get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          block_bytes,
           get(cudaDevAttrL2CacheSize),
-          probe.ptxVersion >= 90};
+          has_sm90_features,
+          has_sm90_features ? largest_cluster(block_bytes) : 1};
 }
 
 // Large shared memory and clusters of 16 are opt-in, once for each kernel and device.

@@ -60,6 +60,7 @@ class Chooser {
       : problem_(problem),
         limits_(limits),
         hints_(hints),
+        largest_cluster_(limits.has_sm90_features ? limits.largest_cluster : 1),
         form_(form_of(problem)),
         width_(std::max<int64_t>(problem.width, 1)),
         rows_(problem.rows.product()),
@@ -114,7 +115,8 @@ class Chooser {
 
   // Column tiles also hold each other's states, and need a third block a multiprocessor to hide the wait for them.
   [[nodiscard]] bool fits_a_cluster(int64_t rows) const {
-    const int64_t bytes = width_ * rows * place_bytes_ / kMaxCluster + kMaxCluster * power_above(rows) * state_bytes_;
+    const int64_t bytes =
+        width_ * rows * place_bytes_ / largest_cluster_ + largest_cluster_ * power_above(rows) * state_bytes_;
     return limits_.has_sm90_features && bytes <= (rows == 1 ? most_bytes_ : most_bytes_ * 3 / 4);
   }
 
@@ -159,9 +161,11 @@ class Chooser {
     if (parts == 1) return Strategy::block;
     if (!limits_.has_sm90_features) return emits() ? Strategy::block : Strategy::split;
     // A cluster lies within one group of multiprocessors, so a few large ones leave most of the GPU idle.
-    const bool is_underused = ceil_div(rows_, least_rows_) * kMaxCluster < limits_.multiprocessors / 2;
+    const bool is_underused = ceil_div(rows_, least_rows_) * largest_cluster_ < limits_.multiprocessors / 2;
     // With nothing to emit, blocks gain little by waiting for each other.
-    const int64_t most_parts = emits() ? (is_underused ? 2 * kMaxCluster : parts) : is_direct() ? kMaxCluster : 4;
+    const int64_t most_parts = emits()       ? (is_underused ? 2 * largest_cluster_ : parts)
+                               : is_direct() ? largest_cluster_
+                                             : 4;
     return parts <= most_parts && (is_direct() || fits_a_cluster(least_rows_)) ? Strategy::cluster : Strategy::split;
   }
 
@@ -180,7 +184,7 @@ class Chooser {
     const bool is_forced = hints_.strategy != Strategy::automatic;
     Strategy strategy = problem_[kStatesIn] ? Strategy::split : is_forced ? hints_.strategy : preferred_strategy(parts);
     if (strategy == Strategy::block && fewest_parts() > 1) strategy = Strategy::cluster;
-    if (strategy == Strategy::cluster && (!limits_.has_sm90_features || fewest_parts() > kMaxCluster))
+    if (strategy == Strategy::cluster && std::max<int64_t>(fewest_parts(), 2) > largest_cluster_)
       strategy = Strategy::split;
 
     if (is_forced) parts = std::max<int64_t>(parts, 2);
@@ -192,7 +196,7 @@ class Chooser {
       while (fewest_parts() > most_split_parts() && least_rows_ > 1) least_rows_ = power_above(least_rows_) / 2;
       parts = std::min(wanted_parts() > 1 ? wanted_parts() : parts, most_split_parts());
     }
-    if (strategy == Strategy::cluster) parts = std::min<int64_t>(parts, kMaxCluster);
+    if (strategy == Strategy::cluster) parts = std::min<int64_t>(parts, largest_cluster_);
     parts = strategy == Strategy::block ? 1 : std::max(parts, fewest_parts());
 
     // Parts start on a cache line if their rows do.
@@ -232,6 +236,7 @@ class Chooser {
   const RowProblem& problem_;
   const DeviceLimits& limits_;
   const PlanHints& hints_;
+  int64_t largest_cluster_;
   KernelForm form_;
   int64_t width_;
   int64_t rows_;

@@ -10,6 +10,7 @@ struct DeviceLimits {
   int shared_bytes_per_block;
   int l2_bytes;
   bool has_sm90_features;  // bulk copies, clusters and dependent launches, in the chip and in this build's code for it
+  int largest_cluster = 1;
 };
 
 }  // namespace sumexp::plan

@@ -17,13 +17,13 @@
 namespace sumexp::plan {
 namespace {
 
-constexpr DeviceLimits kH100{132, 2048, 228 << 10, 227 << 10, 50 << 20, true};
+constexpr DeviceLimits kH100{132, 2048, 228 << 10, 227 << 10, 50 << 20, true, 16};
 constexpr std::array kDevices = {
     kH100,
-    DeviceLimits{170, 1536, 100 << 10, 99 << 10, 96 << 20, true},    // RTX 5090
-    DeviceLimits{108, 2048, 164 << 10, 163 << 10, 40 << 20, false},  // A100
-    DeviceLimits{80, 2048, 96 << 10, 96 << 10, 6 << 20, false},      // V100
-    DeviceLimits{40, 1024, 64 << 10, 64 << 10, 4 << 20, false},      // T4
+    DeviceLimits{170, 1536, 100 << 10, 99 << 10, 96 << 20, true, 8},  // RTX 5090
+    DeviceLimits{108, 2048, 164 << 10, 163 << 10, 40 << 20, false},   // A100
+    DeviceLimits{80, 2048, 96 << 10, 96 << 10, 6 << 20, false},       // V100
+    DeviceLimits{40, 1024, 64 << 10, 64 << 10, 4 << 20, false},       // T4
 };
 
 // An address that is never followed.
@@ -98,7 +98,7 @@ void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
               (plan.map.lanes() == 1 && plan.map.threads <= kMaxNarrowThreads && plan.grid[kAxis].divisor() == 1));
   EXPECT_TRUE(plan.kernel != Kernel::direct || (plan.rows <= plan.map.slots() && plan.grid_rank == kTileDims));
   EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots());
-  EXPECT_TRUE(plan.parts != Parts::cluster || (limits.has_sm90_features && plan.grid[kAxis].divisor() <= kMaxCluster));
+  EXPECT_TRUE(plan.parts != Parts::cluster || plan.grid[kAxis].divisor() <= limits.largest_cluster);
   for (const Staging& staging : plan.staging)
     EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);
 }
