@@ -1,44 +1,98 @@
 #pragma once
 
-#include <optional>
+#include <iosfwd>
+#include <variant>
 
-#include "plan/row_plan.hpp"
+#include "core/row_problem.hpp"
+#include "plan/device_limits.hpp"
+#include "plan/fast_divisor.hpp"
 #include "sumexp/softmax.hpp"
 
-// A row's lanes each offer their highest key, so the k-th highest offer is a floor that at least k places reach. They
-// collect the few places that do, and rank those. A long row is folded in many parts by a launch of its own: then the
-// parts' peaks give the floor, and only the parts that reach it are read again.
+// Cut a row into runs, and order them by their best places. The row's k best places then lie in its k best runs, ties
+// included. So a row is read once for its total and its runs' peaks, and only k runs are looked at again.
 namespace sumexp::plan {
 
-inline constexpr int kScanPack = 8;
+inline constexpr int kTopkPack = 8;                   // places, and keys, that a lane takes at a time
+inline constexpr int kMostSelected = 32 * kTopkPack;  // by one warp or block; a larger k takes a sort
+inline constexpr int kMostTopkThreads = 512;
+inline constexpr int kFoldThreads = 128;
+inline constexpr int kShortIndexBits = 13;  // that a float has to spare when it holds a half
 
-struct SelectionPlan {
-  std::int64_t width = 0;
-  Selection selection;
-  int batch = 0;  // places selected at a time
-  int parts = 0;  // with a state in kStatesIn; none if the lanes fold the row themselves
-  int part_places = 0;
-  int team_bits = 0;   // of the lanes that read a piece of a part together, a pack each
-  FastDivisor pieces;  // in a part
-  bool floor_from_peaks = false;
-  bool wide_keys = false;  // rank and index take 128 bits, not 64
-  int rows_offset = 0;     // in shared memory
-  int row_bytes = 0;
+// The type in which a kernel holds places: x's own, or for scores with a cap, bias or mask, the accumulator.
+struct HeldType {
+  DType dtype;
+  bool is_scored;
 };
 
-// A row's shared memory has this many keys, then a part's number for each lane, and two counters.
-constexpr int selection_keys(int lanes) { return 3 * lanes + 3; }
+// The places that a lane has in flight while it folds a long row.
+constexpr int fold_places(int held_bytes, bool is_scored) { return is_scored ? kTopkPack : held_bytes == 2 ? 32 : 16; }
 
-// The launch that folds the row's parts, if it takes one.
-std::optional<RowPlan> plan_topk_fold(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
-                                      const PlanHints& hints);
-
-struct TopkLaunch {
-  TilePlan tiles;
-  SelectionPlan selection;
+// A block stages whole rows in shared memory. A few lanes of a warp take each row through sorting networks, and its
+// runs are packs.
+struct ShortRows {
+  HeldType held;
+  int blocks;
+  int threads;
+  int rows;            // a block
+  int neighbour_bits;  // of the rows that neighbouring threads read and write
+  int lane_bits;       // of the lanes that share a row
+  int team_bits;       // of those that hold one sorted list between them
+  int packs;
+  bool picks_packs;    // before places; otherwise every place goes through the network
+  bool is_aligned;     // rows are dense, and start at multiples of 16 bytes
+  FastDivisor pieces;  // in which a row is staged
+  FastDivisor k;
+  // In shared memory: a header for each row, then their places, then their lists of keys.
+  int places_offset;
+  int places_pitch;
+  int lists_offset;
+  int lists_pitch;
+  int shared_bytes;
 };
 
-TopkLaunch plan_selection(const RowProblem& problem, const Selection& selection, const std::optional<RowPlan>& fold,
-                          void* states, const DeviceLimits& limits);
+// One launch folds each run, called a chunk. In the next, a block for each row selects among chunks, then places.
+struct LongRows {
+  HeldType held;
+  int chunk_bits;
+  FastDivisor chunks;      // a row
+  FastDivisor neighbours;  // rows that lie between a row's places in memory
+  int lane_bits;           // of the lanes that fold a chunk
+  int alignment;           // in bytes of x; a row's first chunk starts early, so that all start at a multiple of this
+  int element_bits;        // of the size of x's elements
+  int fold_blocks;
+  int early_blocks;  // that may start before the previous kernel has ended
+  int threads;       // that select
+  int capacity;      // for keys that reach the floor
+  int shared_bytes;
+  // Scratch memory: a record for each chunk, then for a sort, three lists of keys a row.
+  std::int64_t list_keys;
+  std::int64_t lists_offset;
+  std::int64_t scratch_bytes;
+};
+
+using TopkPlan = std::variant<ShortRows, LongRows>;
+
+constexpr int short_row_header_bytes(int accumulator_bytes, bool is_scored) {
+  return (accumulator_bytes == 4 ? 48 : 80) + (is_scored ? 32 : 0);
+}
+
+// Whether one plan can take all of a problem's rows, with little scratch memory.
+bool fits_one_topk_plan(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
+                        const PlanHints& hints);
+
+// `hints.strategy` chooses short rows with `block` and long ones otherwise, and `hints.parts` the number of chunks.
+TopkPlan plan_topk(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
+                   const PlanHints& hints);
+
+// A sort's sorted runs of keys. Each pass merges them in pairs, and keeps the k best.
+struct SortedRuns {
+  std::int64_t count;  // a row
+  std::int64_t keys;   // a run
+
+  static SortedRuns of(std::int64_t keys) { return {(keys + kMostSelected - 1) / kMostSelected, kMostSelected}; }
+  [[nodiscard]] SortedRuns merged(std::int64_t k) const { return {(count + 1) / 2, std::min(2 * keys, k)}; }
+};
+
+std::ostream& operator<<(std::ostream& stream, const TopkPlan& plan);
 
 }  // namespace sumexp::plan

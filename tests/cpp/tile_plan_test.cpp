@@ -12,7 +12,6 @@
 #include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
 #include "plan/tile_index.hpp"
-#include "plan/topk_plan.hpp"
 
 namespace sumexp::plan {
 namespace {
@@ -296,12 +295,6 @@ TEST(TilePlan, StaysWithinEachDevicesLimitsAndItsScratch) {
           number_of(plan.data[kStatesOut]) + plan.grid[kAxis].divisor() * problem.rows.product() * state_bytes;
       EXPECT_LE(end, 16 + row_plan.scratch_values() * size_of(problem.accumulator));
     });
-
-    const Selection selection{generator.up_to(static_cast<double>(problem.width))};
-    const std::optional<RowPlan> fold = plan_topk_fold(problem, selection, limits, {});
-    const TopkLaunch top = plan_selection(problem, selection, fold, fake_address(16), limits);
-    expect_within_limits(top.tiles, limits);
-    EXPECT_GE(top.tiles.map.lanes(), top.selection.batch);
   }
 }
 
