@@ -18,15 +18,19 @@ nb::capsule keeper_of(const Tensor& tensor) {
 ArrayKind::ArrayKind(const char* name) noexcept : name_(name), next_(std::exchange(first_kind, this)) {}
 
 ArrayKind* ArrayKind::of(nb::handle object) {
-  PyObject* pointer = object.ptr();
-  if (object.is_none() || PyFloat_CheckExact(pointer) || PyLong_Check(pointer)) return nullptr;
-  static std::unordered_map<PyObject*, ArrayKind*> known;
+  static std::pair<PyObject*, ArrayKind*> last;  // a call asks about each of its arrays several times
   const nb::handle type = object.type();
-  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
-  ArrayKind* kind = first_kind;
-  while (kind != nullptr && !kind->includes(type)) kind = kind->next_;
-  known[type.inc_ref().ptr()] = kind;  // held, so that no other type can take its address
-  return kind;
+  if (type.ptr() == last.first) return last.second;
+  if (object.is_none() || PyFloat_CheckExact(object.ptr()) || PyLong_Check(object.ptr())) return nullptr;
+  static std::unordered_map<PyObject*, ArrayKind*> known;
+  auto found = known.find(type.ptr());
+  if (found == known.end()) {
+    ArrayKind* kind = first_kind;
+    while (kind != nullptr && !kind->includes(type)) kind = kind->next_;
+    found = known.emplace(type.inc_ref().ptr(), kind).first;  // held, so that no other type can take its address
+  }
+  last = *found;
+  return last.second;
 }
 
 bool ArrayKind::derives_from(nb::handle type, const char* module, const char* name) {

@@ -23,14 +23,23 @@ auto& definitions() {
   return all;
 }
 
-nb::object run_kernel(std::string_view name, const nb::tuple& arguments) {
-  const auto found = kernels().find(name);
+// A program gives the same few string objects again and again.
+const Kernel& kernel_named(nb::handle name) {
+  static std::unordered_map<PyObject*, const Kernel*> by_identity;
+  if (const auto found = by_identity.find(name.ptr()); found != by_identity.end()) return *found->second;
+  const auto found = kernels().find(nb::cast<std::string_view>(name));
   if (found == kernels().end()) throw nb::key_error("no kernel has this name");
-  Call call(found->second.name, arguments);
-  return found->second.body(call);
+  by_identity.emplace(PyUnicode_InternFromString(found->second.name), &found->second);
+  return found->second;
 }
 
-nb::object run(std::string_view name, const nb::tuple& arguments) {
+nb::object run_kernel(nb::handle name, const nb::tuple& arguments) {
+  const Kernel& kernel = kernel_named(name);
+  Call call(kernel.name, arguments);
+  return kernel.body(call);
+}
+
+nb::object run(nb::handle name, const nb::tuple& arguments) {
   const TorchLayer layer = torch_layer_for(arguments);
   if (layer == TorchLayer::autograd) return imported<"sumexp._torch", "record">()(name, arguments);
   if (layer == TorchLayer::none) {

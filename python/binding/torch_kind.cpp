@@ -1,6 +1,7 @@
 #include "binding/torch_kind.hpp"
 
 #include "binding/dlpack.hpp"
+#include "binding/module.hpp"
 #include "binding/torch_storages.hpp"
 #include "core/fail.hpp"
 
@@ -8,7 +9,22 @@
 namespace sumexp::python {
 namespace {
 
-bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+// Takes the result of a call of Python's C API, which is quicker than nanobind's wrappers.
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+bool is_true(PyObject* result) { return checked(result).ptr() == Py_True; }
+
+template <Literal kName>
+PyObject* ask_torch() {
+  return PyObject_CallNoArgs(imported<"torch._C", kName>().ptr());
+}
+
+bool is_plain_type(nb::handle type) {
+  return type.is(imported<"torch", "Tensor">()) || type.is(imported<"torch.nn", "Parameter">());
+}
 
 const DLPackExchangeAPI& exchange() {
   static const DLPackExchangeAPI* api = nullptr;
@@ -34,7 +50,7 @@ class TorchKind : public ArrayKind {
 
   std::optional<Tensor> read(nb::handle tensor) override {
     const View view = from_dlpack(describe(tensor));
-    if (is_true(tensor.attr(interned<"is_neg">())())) return {};
+    if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), interned<"is_neg">().ptr()))) return {};
     return Tensor(view, nullptr);
   }
 
@@ -62,7 +78,7 @@ class TorchKind : public ArrayKind {
       return allocation;
     }
     static const bool is_only_gpu = cuda_device_count() == 1;
-    if (is_only_gpu || nb::cast<int>(imported<"torch._C", "_cuda_getDevice">()()) == device.index) {
+    if (is_only_gpu || nb::cast<int>(checked(ask_torch<"_cuda_getDevice">())) == device.index) {
       return empty_with(imported<"torch._C._dynamo.guards", "_empty_strided_cuda">());
     }
     return empty_with(imported<"sumexp._torch", "empty_on_gpu">(), device.index);
@@ -95,11 +111,30 @@ class TorchKind : public ArrayKind {
 TorchKind kind;
 
 bool is_transforming() {
-  return is_true(imported<"torch._C", "_are_functorch_transforms_active">()()) ||
-         nb::cast<int>(imported<"torch._C", "_len_torch_dispatch_stack">()()) > 0 ||
-         is_true(imported<"torch._C", "_is_tracing">()()) ||
+  return is_true(ask_torch<"_are_functorch_transforms_active">()) ||
+         nb::cast<int>(checked(ask_torch<"_len_torch_dispatch_stack">())) > 0 || is_true(ask_torch<"_is_tracing">()) ||
          nb::cast<int>(imported<"torch.autograd", "forward_ad">().attr(interned<"_current_level">())) >= 0;
 }
+
+// Whether PyTorch's own functions would take this input as it is, and give a result like it: it is a plain, contiguous
+// tensor of floats on one of our devices, outside autocast.
+bool is_plain_input(nb::handle tensor) {
+  if (!is_plain_type(tensor.type()) || is_true(ask_torch<"_is_any_autocast_enabled">())) return false;
+  DLTensor described{};
+  if (exchange().dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  std::int64_t dense = 1;
+  for (int d = described.ndim - 1; d >= 0; dense *= described.shape[d--]) {
+    if (described.shape[d] != 1 && described.strides[d] != dense) return false;
+  }
+  const DLDeviceType device = described.device.device_type;
+  return dense > 0 && (described.dtype.code == kDLFloat || described.dtype.code == kDLBfloat) &&
+         (device == kDLCPU || (device == kDLCUDA && SUMEXP_HAS_CUDA));
+}
+
+const Definitions kTorch([](nb::module_& module) { module.def("is_plain_input", is_plain_input, nb::arg().none()); });
 
 }  // namespace
 
@@ -108,15 +143,12 @@ TorchLayer torch_layer_for(const nb::tuple& arguments) {
   bool requires_grad = false;
   for (const nb::handle argument : arguments) {
     if (ArrayKind::of(argument) != &kind) continue;
-    const nb::handle type = argument.type();
-    if (!type.is(imported<"torch", "Tensor">()) && !type.is(imported<"torch.nn", "Parameter">())) {
-      return TorchLayer::dispatcher;
-    }
+    if (!is_plain_type(argument.type())) return TorchLayer::dispatcher;
     has_tensor = true;
-    requires_grad = requires_grad || is_true(argument.attr(interned<"requires_grad">()));
+    requires_grad = requires_grad || is_true(PyObject_GetAttr(argument.ptr(), interned<"requires_grad">().ptr()));
   }
   if (has_tensor && is_transforming()) return TorchLayer::dispatcher;
-  return requires_grad && is_true(imported<"torch", "is_grad_enabled">()()) ? TorchLayer::autograd : TorchLayer::none;
+  return requires_grad && is_true(ask_torch<"is_grad_enabled">()) ? TorchLayer::autograd : TorchLayer::none;
 }
 
 }  // namespace sumexp::python

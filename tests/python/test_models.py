@@ -5,18 +5,35 @@ import math
 import pytest
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import sumexp.torch
 from operator_calls import OperatorCalls
 
-pytestmark = pytest.mark.downloads
-
 TEXT = "The river rose through the night, and by morning the lower road was closed. Nobody in town was surprised."
 
 
-def load(kind, name, device):
+@pytest.fixture(params=["seeded", pytest.param("pretrained", marks=pytest.mark.downloads)])
+def weights(request):
+    return request.param
+
+
+def load(kind, name, config, weights, device):
+    torch.manual_seed(0)
+    if weights == "seeded":
+        return kind.from_config(config, attn_implementation="eager").to(device).eval()
     return kind.from_pretrained(name, attn_implementation="eager").to(device).eval()
+
+
+def tokenize(name, texts, weights, device):
+    """Seeded weights come with no vocabulary, so they get the bytes of the text."""
+    if weights == "seeded":
+        tokens = pad_sequence([torch.tensor(list(text.encode())) for text in texts], batch_first=True).to(device)
+        return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+    return transformers.AutoTokenizer.from_pretrained(name)(texts, padding=len(texts) > 1, return_tensors="pt").to(
+        device
+    )
 
 
 def with_and_without(step, expected_operators):
@@ -28,12 +45,13 @@ def with_and_without(step, expected_operators):
     return accelerated, step()
 
 
-def test_distilgpt2_perplexity_and_training_step(device):
-    model = load(transformers.AutoModelForCausalLM, "distilbert/distilgpt2", device)
-    tokens = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(TEXT, return_tensors="pt").input_ids
+def test_distilgpt2_perplexity_and_training_step(weights, device):
+    name = "distilbert/distilgpt2"
+    model = load(transformers.AutoModelForCausalLM, name, transformers.GPT2Config(n_layer=2), weights, device)
+    tokens = tokenize(name, [TEXT], weights, device)["input_ids"]
 
     def step():
-        loss = model(tokens.to(device), labels=tokens.to(device)).loss
+        loss = model(tokens, labels=tokens).loss
         return math.exp(loss.item()), torch.autograd.grad(loss, list(model.parameters()))
 
     operators = ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"]
@@ -44,16 +62,17 @@ def test_distilgpt2_perplexity_and_training_step(device):
 
 
 @torch.no_grad()
-def test_bert_with_padding(device):
-    model = load(transformers.AutoModel, "google-bert/bert-base-uncased", device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    batch = tokenizer([TEXT, "It rained."], padding=True, return_tensors="pt").to(device)
-    assert not batch.attention_mask.all()
+def test_bert_with_padding(weights, device):
+    name = "google-bert/bert-base-uncased"
+    model = load(transformers.AutoModel, name, transformers.BertConfig(num_hidden_layers=2), weights, device)
+    batch = tokenize(name, [TEXT, "It rained."], weights, device)
+    assert not batch["attention_mask"].all()
     assert_close(*with_and_without(lambda: model(**batch).last_hidden_state, ["softmax"]), rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()
-def test_vit(device):
-    model = load(transformers.AutoModelForImageClassification, "google/vit-base-patch16-224", device)
+def test_vit(weights, device):
+    name, config = "google/vit-base-patch16-224", transformers.ViTConfig(num_hidden_layers=2)
+    model = load(transformers.AutoModelForImageClassification, name, config, weights, device)
     pixels = torch.rand(1, 3, 224, 224, device=device) * 2 - 1
     assert_close(*with_and_without(lambda: model(pixels).logits, ["softmax"]), rtol=1e-4, atol=1e-4)

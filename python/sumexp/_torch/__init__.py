@@ -19,10 +19,14 @@ _TRANSFORMED = {name: autograd.transformed(OPERATIONS[name], operator) for name,
 
 def record(name: str, arguments: tuple[Any, ...]) -> Any:
     """A call on plain tensors, of which one requires a gradient."""
-    values, out = OPERATIONS[name].prepare(arguments)
-    if out is not None:
-        raise _out_is_refused(name)
+    operation = OPERATIONS[name]
     try:
+        result = operation.record_quickly(arguments)
+        if result is not None:
+            return result
+        values, out = operation.prepare(arguments)
+        if out is not None:
+            raise _out_is_refused(name)
         return _RECORDED[name](*values)
     except TensorWithoutMemory:
         return dispatch(name, arguments)

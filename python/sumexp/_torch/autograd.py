@@ -37,8 +37,8 @@ def restore(ctx: Any, operation: Operation) -> tuple[Arguments, Sequence[Tensor]
     """The arguments, results and needed names that `save` was given."""
     values, places, needed = ctx.kept
     values, tensors = values.copy(), ctx.saved_tensors
-    for i, tensor in zip(places, tensors, strict=False):
-        values[i] = tensor
+    for n, i in enumerate(places):
+        values[i] = tensors[n]
     return operation.arguments(values), tensors[len(places) :], needed
 
 
@@ -78,22 +78,31 @@ def composed_gradients(
 
 def _function(operation: Operation, **members: Callable[..., Any]) -> Any:
     methods = {name: staticmethod(member) for name, member in members.items()}
-    methods["backward"] = staticmethod(lambda ctx, *grads: backward(ctx, operation, grads))
     return type("Sumexp" + operation.name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
 
-def recorded(operation: Operation) -> Callable[..., Any]:
-    """The cheapest way into eager autograd."""
+def _backward_of(operation: Operation) -> Callable[..., Any]:
+    return lambda ctx, *grads: backward(ctx, operation, grads)
 
+
+def eager_function(
+    operation: Operation, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The cheapest way into eager autograd. What Function.apply adds to its base's is for torch.func alone."""
+    apply: Callable[..., Any] = super(
+        torch.autograd.Function, _function(operation, forward=forward, backward=backward)
+    ).apply
+    return apply
+
+
+def recorded(operation: Operation) -> Callable[..., Any]:
     def forward(ctx: Any, *values: Any) -> Any:
         a, needed = operation.arguments(values), needed_by(ctx, operation)
         result = operation.forward(ctx, a, needed)
         save(ctx, operation, a, result, needed)
         return result
 
-    # What Function.apply adds to its base's is for torch.func alone.
-    apply: Callable[..., Any] = super(torch.autograd.Function, _function(operation, forward=forward)).apply
-    return apply
+    return eager_function(operation, forward, _backward_of(operation))
 
 
 def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,6 +115,12 @@ def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[
     def vmap(info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, int]:
         return run_batched(operation, operation, operation.arguments(values), in_dims, info.batch_size), 0
 
-    function = _function(operation, forward=lambda *values: operator(*values), setup_context=setup_context, vmap=vmap)
+    function = _function(
+        operation,
+        forward=lambda *values: operator(*values),
+        setup_context=setup_context,
+        backward=_backward_of(operation),
+        vmap=vmap,
+    )
     apply: Callable[..., Any] = function.apply
     return apply

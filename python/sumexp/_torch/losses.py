@@ -79,10 +79,11 @@ class CrossEntropy(Operation):
         if not hasattr(ctx, "early") or not upstream.is_plain(grads[0]):
             return self.gradients(a, results, grads, needed)
         early, ctx.early = ctx.early, ()  # handed over once, since its next owner may change it
+        values = [grads[0], *a, *early]
         if early and ctx.divisor is not None:
             # A 0-d tensor on the CPU would be checked as a user's number, but class weights may sum to anything.
-            a = a._replace(normalizer=ctx.divisor if ctx.divisor.is_cuda else ctx.divisor[None])
-        gradient = _core.run_kernel("cross_entropy_backward", (grads[0], *a, *early))
+            values[1 + _NORMALIZER] = ctx.divisor if ctx.divisor.is_cuda else ctx.divisor[None]
+        gradient = _core.run_kernel("cross_entropy_backward", tuple(values))
         upstream.observe(a.logits, grads[0])
         return {"logits": gradient}
 
@@ -152,6 +153,7 @@ LOGPROB_OPTIONS = {
     "return_entropy": Role.BOOL,
 }
 CROSS_ENTROPY = CrossEntropy("cross_entropy", logits=Role.ARRAY, target=Role.ARRAY, **LOSS_OPTIONS)
+_NORMALIZER = list(CROSS_ENTROPY.parameters).index("normalizer")
 LOGPROBS = TokenLogprobs("token_logprobs", logits=Role.ARRAY, target=Role.ARRAY, **LOGPROB_OPTIONS)
 _DIVERGENCE = Divergence(
     "kl_divergence", p_logits=Role.ARRAY, q_logits=Role.ARRAY, axis=Role.AXIS, temperature=Role.NUMBERS

@@ -87,6 +87,10 @@ class Operation:
         """Whether a batch of calls is one call with a further leading dimension."""
         return self.lead is not None
 
+    def record_quickly(self, arguments: tuple[Any, ...]) -> Any:
+        """The result under eager autograd, if this call is so simple that it needs none of the above; else None."""
+        return None
+
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
         """The forward pass of eager autograd, which may leave more in `ctx` for `backward`."""
         return run_kernel(self.name, (*a, None) if self.takes_out else a)

@@ -1,13 +1,17 @@
 """The softmax family, logsumexp and top-k."""
 
 import math
+import sys
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sumexp._call import call
-from sumexp._torch import formulas
+from sumexp._core import run_kernel
+from sumexp._torch import formulas, upstream
+from sumexp._torch.autograd import eager_function
 from sumexp._torch.backward import BackwardOf
 from sumexp._torch.layout import accumulator, empty_ordered, empty_places, empty_rows, reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
@@ -60,6 +64,23 @@ class Softmax(Operation):
 
     def __init__(self, name: str) -> None:
         super().__init__(name, x=Role.ARRAY, **OPTIONS)
+        kernel = sys.intern(f"{name}_backward")
+
+        def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
+            y = run_kernel(name, arguments)
+            ctx.save_for_backward(y)
+            ctx.options = *arguments[1:-2], x.dtype, None
+            return y
+
+        def backward(ctx: Any, grad: Tensor) -> tuple[Any, None]:
+            return call(kernel, grad, ctx.saved_tensors[0], None, *ctx.options), None
+
+        self._record_alone = eager_function(self, forward, backward)
+
+    def record_quickly(self, arguments: tuple[Any, ...]) -> Any:
+        x, _, temperature, softcap, bias, mask, lengths, _, _, out = arguments
+        is_alone = type(temperature) is float and softcap is bias is mask is lengths is out is None
+        return self._record_alone(x, arguments) if is_alone else None
 
     def empty(self, a: Arguments) -> Tensor:
         return empty_places(a.x, a.dtype)
@@ -145,7 +166,8 @@ class TopK(Operation):
             picked = torch.zeros_like(a.x, dtype=torch.bool).scatter(dim, indices, True)
             a = a._replace(mask=picked if a.mask is None else picked & (a.mask != 0))
         y = call(name, *a[: 1 + len(OPTIONS)], None)
-        return _gradients(name, a, y, torch.zeros_like(y).scatter(dim, indices, grads[0]), needed)
+        scatter = Tensor.scatter_ if upstream.is_plain(grads[0]) else Tensor.scatter
+        return _gradients(name, a, y, scatter(torch.zeros_like(y), dim, indices, grads[0]), needed)
 
     def _dim(self, a: Arguments) -> int:
         return reduced_dims(self.name, a.axis, a.x.dim())[0]

@@ -1,14 +1,16 @@
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import sumexp
 import sumexp._torch  # registers the operators, which a saved program may name
 from sumexp import _core
 from sumexp._call import call
+from sumexp._core import is_plain_input, run
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -37,6 +39,13 @@ def _in_c_order(input: Tensor) -> Tensor:
 
 
 def _softmax(name: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: Any, out: Tensor | None) -> Tensor:
+    has_defaults = dtype is None and out is None and dim is not None and type(stacklevel) is int
+    if has_defaults and not is_dynamo_compiling() and is_plain_input(input):  # all that follows, in less time
+        try:
+            result: Tensor = run(name, (input, dim, 1.0, None, None, None, None, False, None, None))
+            return result
+        except _REFUSALS:
+            pass
     if isinstance(stacklevel, torch.dtype):  # torch.softmax has the dtype third, where the functional form has this
         stacklevel, dtype = 3, stacklevel
     if dim is None:
@@ -47,8 +56,7 @@ def _softmax(name: str, input: Tensor, dim: int | None, stacklevel: Any, dtype: 
         elif dtype in _FLOATS and torch.promote_types(input.dtype, dtype) != dtype:
             input = input.to(dtype)  # PyTorch rounds the input, not only the result
         try:
-            result: Tensor = call(name, _in_c_order(input), dim, 1.0, None, None, None, None, False, dtype, None)
-            return result
+            return cast("Tensor", call(name, _in_c_order(input), dim, 1.0, None, None, None, None, False, dtype, None))
         except _REFUSALS:
             pass
     if name == "softmin":
@@ -91,11 +99,12 @@ def logsumexp(
 ) -> Tensor:
     """torch.logsumexp."""
     has_axes = isinstance(dim, int) or (isinstance(dim, (tuple, list)) and len(dim) > 0)
-    if out is None and has_axes and _takes(input):
-        dtype = torch.float32 if _is_autocast_to_float32(input) else None
+    is_plain = not is_dynamo_compiling() and is_plain_input(input)
+    if out is None and has_axes and (is_plain or _takes(input)):
+        dtype = torch.float32 if not is_plain and _is_autocast_to_float32(input) else None
         try:
-            result: Tensor = sumexp.logsumexp(input, dim, keepdims=keepdim, dtype=dtype)
-            return result.contiguous()
+            result: Tensor = call("logsumexp", input, dim, 1.0, None, None, None, None, False, dtype, keepdim)
+            return result if is_plain else result.contiguous()
         except _REFUSALS:
             pass
     return torch.logsumexp(input, dim, keepdim) if out is None else torch.logsumexp(input, dim, keepdim, out=out)
@@ -114,23 +123,18 @@ def cross_entropy(
     """torch.nn.functional.cross_entropy, with the classes on dimension 1."""
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
-    if _takes(input) and input.numel() > 0 and type(target) in _PLAIN and (weight is None or _takes(weight)):
-        dtype = torch.float32 if _is_autocast_to_float32(input, on_cpu_too=True) else input.dtype
-        has_probabilities = target.is_floating_point()
+    is_plain = not is_dynamo_compiling() and is_plain_input(input)
+    if (is_plain or (_takes(input) and input.numel() > 0)) and type(target) in _PLAIN:
+        dtype = torch.float32 if not is_plain and _is_autocast_to_float32(input, on_cpu_too=True) else input.dtype
         # Operands of mixed types meet PyTorch's own promotion.
-        mixed = [each.dtype for each in (target, weight) if each is not None and each.is_floating_point()]
-        if all(each in (dtype, input.dtype) for each in mixed) and not (has_probabilities and ignore_index >= 0):
+        floats = dtype, input.dtype
+        takes_target = (target.dtype in floats and ignore_index < 0) or not target.is_floating_point()
+        if takes_target and (weight is None or (_takes(weight) and weight.dtype in floats)):
+            options = min(input.ndim - 1, 1), weight, ignore_index, reduction, None, label_smoothing, 0.0, 1.0, None
             try:
-                loss: Tensor = sumexp.cross_entropy(
-                    input,
-                    target,
-                    min(input.dim() - 1, 1),
-                    class_weight=weight,
-                    ignore_index=ignore_index,
-                    reduction=reduction,
-                    label_smoothing=label_smoothing,
-                )
-                return loss.to(dtype).contiguous()
+                loss: Tensor = call("cross_entropy", input, target, *options)
+                loss = loss if loss.dtype == dtype else loss.to(dtype)
+                return loss if is_plain else loss.contiguous()
             except _REFUSALS:
                 pass
     return F.cross_entropy(
