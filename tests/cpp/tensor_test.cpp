@@ -1,4 +1,5 @@
 #include <numeric>
+#include <random>
 
 #include "support/backends.hpp"
 
@@ -62,6 +63,31 @@ TEST_P(Tensors, TransposingCopiesWriteExactlyTheirResult) {
         EXPECT_EQ(values_of(contiguous(x.transpose(), context())), values_of(x.transpose())) << x.shape() << dtype;
       }
     }
+  }
+}
+
+TEST_P(Tensors, TransposingCopiesBetweenPaddedAndMisalignedArrays) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c, cert-msc51-cpp): the same cases on every run
+  const auto below = [&](int bound) { return static_cast<std::int64_t>(random() % bound); };
+  for (int trial = 0; trial < 300; ++trial) {
+    const DType dtype = std::array{DType::uint8, DType::int16, DType::float32, DType::float64}.at(trial % 4);
+    const Dims shape{1 + below(12), 2 + below(8 << below(6)), 2 + below(8 << below(6))};
+    const auto make = [&](int dense) {
+      const bool is_padded = below(3) == 0;
+      Dims strides{0, 1, 1};
+      strides[3 - dense] = shape[dense] + (is_padded ? below(9) : 0);
+      strides[0] = strides[3 - dense] * shape[3 - dense] + (is_padded ? below(9) : 0);
+      if (below(10) == 0) strides[3 - dense] *= -1;
+      return Array(device(), dtype, shape, strides, {.misalignment = below(2) * below(16)});
+    };
+    Array x = make(1);
+    Values values(x.size());
+    for (double& value : values) value = static_cast<double>(below(251));
+    x.assign(values);
+    const Array out = make(2);
+    copy(x, out, context());
+    ASSERT_TRUE(values_of(out) == values && out.only_elements_changed())
+        << dtype << shape << x.strides() << out.strides();
   }
 }
 

@@ -6,6 +6,7 @@
 #include "cuda/memory.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/tensor/map_kernels.cuh"
+#include "cuda/tensor/slabs.hpp"
 
 namespace sumexp::gpu {
 namespace {
@@ -43,6 +44,10 @@ void run_map(const MapProblem& problem, Device device, const Context& context) {
   note_use({problem.operands[0].data, problem.operands[1].data, problem.operands[2].data}, context.stream);
   plan::for_each_part(problem, [&](const MapProblem& part) {
     const plan::MapPlan plan = plan::plan_map(part, context.hints);
+    if (const std::optional<plan::SlabPlan> slabs = plan::plan_slabs(part, plan, context.hints)) {
+      if (!explains(context, "elementwise on ", device, ": ", *slabs)) copy_in_slabs(*slabs, limits, context.stream);
+      return;
+    }
     if (explains(context, "elementwise on ", device, ": ", plan)) return;
     launch(kernel_for(plan, part.arithmetic), plan.arguments, {plan.blocks, plan.threads, plan.shared_bytes}, limits,
            context.stream);
