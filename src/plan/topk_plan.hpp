@@ -9,7 +9,7 @@
 #include "sumexp/softmax.hpp"
 
 // Cut a row into runs, and order them by their best places. The row's k best places then lie in its k best runs, ties
-// included. So a row is read once for its total and its runs' peaks, and only k runs are looked at again.
+// included. So a row is read once for its total and its runs' peaks, and at most about k runs again.
 namespace sumexp::plan {
 
 inline constexpr int kTopkPack = 8;                   // places, and keys, that a lane takes at a time
@@ -27,6 +27,14 @@ struct HeldType {
 // The places that a lane has in flight while it folds a long row.
 constexpr int fold_places(int held_bytes, bool is_scored) { return is_scored ? kTopkPack : held_bytes == 2 ? 32 : 16; }
 
+// Blocks that start before the previous kernel has ended ask the L2 cache for their share of x meanwhile.
+struct Prefetch {
+  int early_blocks = 0;
+  int bytes = 0;
+  std::int64_t begin = 0;  // x's addresses
+  std::int64_t end = 0;
+};
+
 // A block stages whole rows in shared memory. A few lanes of a warp take each row through sorting networks, and its
 // runs are packs.
 struct ShortRows {
@@ -42,6 +50,9 @@ struct ShortRows {
   bool is_aligned;     // rows are dense, and start at multiples of 16 bytes
   FastDivisor pieces;  // in which a row is staged
   FastDivisor k;
+  bool has_flat_results;       // the rows' results follow each other in memory
+  Prefetch prefetch;           // each block also asks for the rows of a later one
+  bool prefetches_each_place;  // the bytes are those of one place in all of a block's rows
   // In shared memory: a header for each row, then their places, then their lists of keys.
   int places_offset;
   int places_pitch;
@@ -50,7 +61,7 @@ struct ShortRows {
   int shared_bytes;
 };
 
-// One launch folds each run, called a chunk. In the next, a block for each row selects among chunks, then places.
+// One launch folds each run, called a chunk. In the next, a block for each row selects from the chunks' records.
 struct LongRows {
   HeldType held;
   int chunk_bits;
@@ -58,11 +69,11 @@ struct LongRows {
   FastDivisor neighbours;  // rows that lie between a row's places in memory
   int lane_bits;           // of the lanes that fold a chunk
   int alignment;           // in bytes of x; a row's first chunk starts early, so that all start at a multiple of this
-  int element_bits;        // of the size of x's elements
   int fold_blocks;
-  int early_blocks;  // that may start before the previous kernel has ended
-  int threads;       // that select
-  int capacity;      // for keys that reach the floor
+  Prefetch prefetch;
+  int threads;     // that select
+  int group_bits;  // of those that make one offer
+  int capacity;    // for keys that reach the floor
   int shared_bytes;
   // Scratch memory: a record for each chunk, then for a sort, three lists of keys a row.
   std::int64_t list_keys;
@@ -73,7 +84,7 @@ struct LongRows {
 using TopkPlan = std::variant<ShortRows, LongRows>;
 
 constexpr int short_row_header_bytes(int accumulator_bytes, bool is_scored) {
-  return (accumulator_bytes == 4 ? 48 : 80) + (is_scored ? 32 : 0);
+  return (accumulator_bytes == 4 ? 32 : 48) + (is_scored ? 16 : 0);
 }
 
 // Whether one plan can take all of a problem's rows, with little scratch memory.

@@ -17,7 +17,8 @@ TopkRows::TopkRows(const RowProblem& problem, const Selection& selection)
     const RowOperand& given = problem[slot];
     if (position_of(slot) < 0 || !(slot == kQuery ? problem.settings.causal : static_cast<bool>(given))) continue;
     slots |= 1U << slot;
-    Operand& operand = operands[position_of(slot)] = {given, given.axis_stride, given.strides[0], {}};
+    Operand& operand = operands[position_of(slot)] = {
+        given, std::countr_zero<unsigned>(size_of(given.dtype)), given.axis_stride, given.strides[0], {}};
     for (int d = 0; d < wraps; ++d) operand.jumps[d] = given.strides[d + 1] - given.strides[d] * problem.rows[d];
   }
 }

@@ -12,6 +12,7 @@ namespace sumexp::plan {
 struct TopkRows {
   // As in an Indexer, but the operands share their divisors, which keeps a kernel's argument small.
   struct Operand : Buffer {
+    int size_bits;  // of an element
     std::int64_t axis_stride;
     std::int64_t stride;
     std::int64_t jumps[kMaxRank - 2];  // how far the offset departs from a dimension's course each time it wraps
@@ -49,6 +50,11 @@ struct TopkRows {
       offset += static_cast<unsigned>(row) * operand.jumps[d];
     }
     return offset;
+  }
+
+  [[nodiscard]] SUMEXP_INLINE std::int64_t address_of(int row, Slot slot, std::int64_t elements_on = 0) const {
+    const Operand& operand = (*this)[slot];
+    return reinterpret_cast<std::int64_t>(operand.data) + ((offset_of(row, slot) + elements_on) << operand.size_bits);
   }
 
   Selection selection;

@@ -33,7 +33,7 @@ __device__ __forceinline__ TopkState<T> state_under(ops::Rank<T> rank) {
   return state;
 }
 
-// N places in registers. Halves stay in pairs. Those that the row lacks or leaves out are held as kNothing.
+// N places in registers. Halves stay in pairs. Those that the row lacks or leaves out are held as `nothing`.
 template <class Holding, int N>
 struct HeldPack {
   using Held = typename Holding::Held;
@@ -59,52 +59,55 @@ struct HeldPack {
   [[nodiscard]] __device__ __forceinline__ ops::Rank<T> rank(int i, T gain) const { return rank_of(at(i), gain); }
 
   [[nodiscard]] __device__ __forceinline__ ops::Rank<T> best_rank(T gain) const {
-    if constexpr (Holding::kScored) {
-      ops::Rank<T> best = 0;
-#pragma unroll
-      for (int i = 0; i < N; ++i) best = max(best, rank(i, gain));
-      return best;
-    } else {
-      Word best = words[0];
-#pragma unroll
-      for (int i = 1; i < kWords; ++i) best = max_or_nan(best, words[i]);
-      if constexpr (kIsHalf<Held>) best = max_or_nan(best, best >> 16);
-      return rank_of(value_of(best, 0), gain);
-    }
+    return rank_of(value_of(best(), 0), gain);
   }
 
-  // Adds the places to a state whose peak none of them exceeds. Only a logarithm needs those at the peak apart.
-  __device__ __forceinline__ void add_to(TopkState<T>& state, const ops::Scaling<T>& scaling,
-                                         const ops::Constants<T>& constants, bool log) const {
-    const auto add = [&]<class Op>(Op, T* totals) {
-      T sums[Op::kSums];
-      for (T& sum : sums) sum = T(-0.0);  // the one zero that the compiler may leave out of an addition
+  struct Taken {
+    ops::Rank<T> rank;
+    int count;
+    unsigned position;  // of one of them
+  };
+
+  // Replaces the places with the best value by `nothing`. It may leave NaN.
+  __device__ __forceinline__ Taken take_best(T gain) {
+    const Word wanted = best();
+    unsigned marks = 0;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        ops::Place<T> place;
-        place.key = at(i);
-        if constexpr (Holding::kScored) {
-          place = place_of_ordinal(place.key);
-        } else {
-          ops::score<Op>(place, scaling);
-        }
-        ops::weigh(place, state, scaling);
-        Op::fold(sums, place, constants);
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (kIsHalf<Held>) {
+        const unsigned equal = __heq2_mask(pair_of(words[i]), pair_of(wanted));
+        marks |= equal & kInBothHalves << i;
+        words[i] = (words[i] & ~equal) | (nothing().bits * kInBothHalves & equal);
+      } else if (words[i] == wanted) {
+        marks |= 1U << i;
+        words[i] = nothing();
       }
-      for (int i = 0; i < Op::kSums; ++i) totals[i] += sums[i];
-    };
-    log ? add(ops::LogSoftmax{}, state.sums()) : add(ops::Softmax{}, state.sums() + 1);
+    }
+    const unsigned mark = 31 - __clz(static_cast<int>(marks));
+    return {rank_of(value_of(wanted, 0), gain), __popc(marks), kIsHalf<Held> ? mark % 16 * 2 + mark / 16 : mark};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ops::Place<T> place(int i, const ops::Scaling<T>& scaling) const {
+    if constexpr (Holding::kScored) return place_of_ordinal(at(i));
+    ops::Place<T> place;
+    place.key = at(i);
+    ops::score<ops::LogSoftmax>(place, scaling);
+    return place;
   }
 
  private:
   using Word = std::conditional_t<kIsHalf<Held>, std::uint32_t, Held>;
+  using Pair = std::conditional_t<std::is_same_v<Held, Float16>, __half2, __nv_bfloat162>;
   static constexpr int kWords = N * sizeof(Held) / sizeof(Word);
+  static constexpr unsigned kInBothHalves = 0x10001;
+
+  __device__ __forceinline__ static Pair pair_of(Word word) { return reinterpret_cast<Pair&>(word); }
 
   __device__ __forceinline__ static T value_of(Word word, int half) {
     if constexpr (std::is_same_v<Held, BFloat16>) {
       return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000U);
     } else if constexpr (std::is_same_v<Held, Float16>) {
-      return half == 0 ? __low2float(reinterpret_cast<__half2&>(word)) : __high2float(reinterpret_cast<__half2&>(word));
+      return half == 0 ? __low2float(pair_of(word)) : __high2float(pair_of(word));
     } else {
       return word;
     }
@@ -120,14 +123,23 @@ struct HeldPack {
     return rank_of_ordinal(sizeof(T) == 4 ? place.key : ordinal_of(place));
   }
 
-  __device__ __forceinline__ static Word max_or_nan(Word a, Word b) {
+  // For halves, twice in one word.
+  [[nodiscard]] __device__ __forceinline__ Word best() const {
+    Word best = words[0];
+#pragma unroll
+    for (int i = 1; i < kWords; ++i) best = better(best, words[i]);
+    if constexpr (kIsHalf<Held>) best = better(best, best >> 16 | best << 16);
+    return best;
+  }
+
+  __device__ __forceinline__ static Word better(Word a, Word b) {
+    if constexpr (Holding::kScored) return rank_of_ordinal(b) > rank_of_ordinal(a) ? b : a;
     if constexpr (kIsHalf<Held>) {
-      using Pair = std::conditional_t<std::is_same_v<Held, Float16>, __half2, __nv_bfloat162>;
-      Pair higher = __hmax2_nan(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
+      Pair higher = __hmax2_nan(pair_of(a), pair_of(b));
       return reinterpret_cast<Word&>(higher);
     }
 #if __CUDA_ARCH__ >= 800
-    if constexpr (std::is_same_v<Held, float>) {
+    if constexpr (std::is_same_v<Held, float> && !Holding::kScored) {
       asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
       return a;
     }

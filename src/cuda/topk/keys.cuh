@@ -16,8 +16,9 @@ inline constexpr bool kHasFastDoubles = false;
 // hidden place has all bits set.
 template <class T>
 __device__ __forceinline__ T ordinal_of(const ops::Place<T>& place) {
-  const T positive_nan = ops::key_of_rank<T>(~ops::Rank<T>{0});
-  return place.hidden ? ops::key_of_rank<T>(0) : place.key != place.key ? positive_nan : place.key + T(0);
+  const T key = place.key + T(0);
+  const T visible = key != key ? ops::key_of_rank<T>(~ops::Rank<T>{0}) : key;
+  return place.hidden ? ops::key_of_rank<T>(0) : visible;
 }
 
 template <class T>

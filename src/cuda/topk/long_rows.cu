@@ -1,78 +1,43 @@
 // Top-k of rows that are folded in chunks: see plan::LongRows.
 #include "core/layout.hpp"
-#include "cuda/topk/block_selector.cuh"
+#include "cuda/topk/fold_chunks.cuh"
 #include "cuda/topk/merge_sort.cuh"
+#include "cuda/topk/row_selector.cuh"
 
 namespace sumexp::gpu {
 namespace {
 
-template <class T>
-using ScoredRow = ChunkedRow<Holding<T, true>>;
-
-// Leaves the row's k best keys in shared memory.
-template <class T>
-__device__ __forceinline__ const LongKey<T>* select_places(const ScoredRow<T>& row, int k) {
-  using Key = LongKey<T>;
-  __shared__ typename BlockSelector<Key>::Shared shared;
-  Key* const best_chunks = shared_at<Key>(0);
-  Key* const best_places = best_chunks + k;
-  const BlockSelector<Key> selector(shared, best_places + k, row.plan.capacity);
-  const int thread = static_cast<int>(threadIdx.x);
-
-  const int chunks = row.plan.chunks.divisor();
-  const int listed = min(k, chunks);
-  selector.select(best_chunks, listed, {}, chunks, [&](auto&& body) {
-#pragma unroll 4
-    for (int chunk = thread; chunk < chunks; chunk += row.plan.threads) body(row.records[chunk].best, chunk);
-  });
-
-  // If every chunk is listed, the last may lie past the row's end, and promise no place.
-  const Key last = best_chunks[listed - 1];
-  const std::int64_t last_place = min(row.first_of(last.index() + 1), row.topk.rows.width) - 1;
-  const Key floor = k < chunks ? Key::of(last.rank(), last_place) : Key{};
-  const int packs = listed << row.pack_bits();
-  selector.select(best_places, k, floor, packs, [&](auto&& body) {
-    SUMEXP_NO_UNROLL
-    for (int pack = thread; pack < packs; pack += row.plan.threads) {
-      row.for_each_place(best_chunks[pack >> row.pack_bits()].index(), pack & ((1 << row.pack_bits()) - 1),
-                         [&](int /*i*/, auto rank, auto index) { body(rank, index); });
-    }
-  });
-  return best_places;
-}
-
 // The state of the row, or of its selected places. A thread may have many terms, so it sums in double precision.
 template <class T>
 __device__ __forceinline__ TopkState<T> sum_up(const ScoredRow<T>& row, const LongKey<T>* selected) {
-  __shared__ double warp_sums[2][plan::kMostTopkThreads / 32];
+  __shared__ T warp_sums[plan::kMostTopkThreads / 32];
   const Selection& selection = row.topk.rows.selection;
-  TopkState<T> state = state_under<T>(selected[0].rank());
-  double sums[2] = {0, 0};
-  const auto add = [&](const TopkState<T>& part) { sums[0] += part.sums()[0], sums[1] += part.sums()[1]; };
+  const LongKey<T> best = selected[0];
+  TopkState<T> state = state_under<T>(best.rank());
+  double rest = 0;  // but for the 1 of the best place
   if (selection.renormalize) {
     SUMEXP_NO_UNROLL
     for (std::int64_t i = threadIdx.x; i < selection.k; i += row.plan.threads) {
-      TopkState<T> part = state;
-      add_selected(part, selected[i].place(), row.places.scaling, row.topk.constants);
-      add(part);
+      ops::Place<T> place = selected[i].place();
+      ops::weigh(place, state, row.places.scaling);
+      rest += i == 0 ? place.weight[0] - 1 : place.weight[0];
     }
   } else {
+    const int best_chunk = static_cast<int>((best.index() + row.early_places) >> row.plan.chunk_bits);
 #pragma unroll 2
     for (int chunk = static_cast<int>(threadIdx.x); chunk < row.plan.chunks.divisor(); chunk += row.plan.threads) {
-      TopkState<T> part = row.records[chunk].state();
-      ops::raise_peaks(part, state.peaks(), row.places.scaling);
-      add(part);
+      const ChunkRecord<T> record = row.records[chunk];
+      const T total = record.total_under(best.rank(), row.places.scaling);
+      rest += chunk == best_chunk ? record.rest : total;
     }
   }
-  const int lane = static_cast<int>(threadIdx.x % 32);
-  for (int i = 0; i < 2; ++i) {
-    const double sum = sum_lanes(sums[i], 5);
-    if (lane == 0) warp_sums[i][threadIdx.x / 32] = sum;
-  }
+  state.sums()[0] = 1;
+  state.sums()[1] = sum_lanes(static_cast<T>(rest), 5);
+  if (row.plan.threads == 32) return state;
+  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = state.sums()[1];
   __syncthreads();
-  for (int i = 0; i < 2; ++i) {
-    state.sums()[i] = static_cast<T>(sum_lanes(lane < row.plan.threads / 32 ? warp_sums[i][lane] : 0, 5));
-  }
+  const int warps = row.plan.threads / 32;
+  state.sums()[1] = sum_lanes(warp_sums[threadIdx.x & (warps - 1)], bits_within(warps));
   return state;
 }
 
@@ -87,15 +52,18 @@ template <class T>
 __global__ void __launch_bounds__(plan::kMostTopkThreads, sizeof(T) == 4 ? 2 : 1)
     finish_rows_kernel(const __grid_constant__ FinishArguments<T> arguments) {
   const auto [row_number, block] = arguments.blocks_a_row.divide(static_cast<int>(blockIdx.x));
-  const std::int64_t k = arguments.rows.topk.rows.selection.k;
+  const plan::TopkRows& rows = arguments.rows.topk.rows;
+  const ScoredRow<T> row(arguments.rows, row_number);  // whatever came before the fold has ended
   await_previous_kernel();
-  const ScoredRow<T> row(arguments.rows, row_number);
   const LongKey<T>* const selected =
-      arguments.sorted.keys != nullptr ? arguments.sorted[row_number] : select_places(row, static_cast<int>(k));
+      arguments.sorted.keys != nullptr ? arguments.sorted[row_number] : RowSelector<T>(row).select();
   const TopkState<T> state = sum_up(row, selected);
   SUMEXP_NO_UNROLL
-  for (std::int64_t i = block * blockDim.x + threadIdx.x; i < k; i += arguments.blocks_a_row.divisor() * blockDim.x) {
-    write_selected(row.topk, row.places, row.topk.rows.offset_of(row_number, kResult), i, selected[i], state);
+  for (std::int64_t i = block * blockDim.x + threadIdx.x; i < rows.selection.k;
+       i += arguments.blocks_a_row.divisor() * blockDim.x) {
+    const std::int64_t offset = rows.offset_of(row_number, kResult) + i * rows[kResult].axis_stride;
+    rows.indices[offset] = static_cast<std::int64_t>(selected[i].index());
+    store_floating(rows[kResult].data, rows[kResult].dtype, offset, row.places.value_of(row.topk, selected[i], state));
   }
 }
 

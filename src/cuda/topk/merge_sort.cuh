@@ -1,6 +1,8 @@
 #pragma once
 
+#include "cuda/device/dependent_launch.cuh"
 #include "cuda/topk/chunks.cuh"
+#include "cuda/topk/sorting_network.cuh"
 
 // For a k beyond what one block selects: sorts the keys of long rows in scratch memory. See plan::SortedRuns.
 namespace sumexp::gpu {
@@ -34,19 +36,19 @@ __global__ void __launch_bounds__(kSortThreads) sort_runs_kernel(const __grid_co
   const std::int64_t row_number = warp / arguments.run_count;
   await_previous_kernel();
   if (row_number >= arguments.rows.topk.rows.count) return;
-  const ChunkedRow<Holding<T, true>> row(arguments.rows, static_cast<int>(row_number));
+  const ScoredRow<T> row(arguments.rows, static_cast<int>(row_number));
   const std::int64_t pack = warp % arguments.run_count * 32 + threadIdx.x % 32;
   KeyPack<Key> keys{};
   if (arguments.of_chunks) {
 #pragma unroll
     for (int i = 0; i < plan::kTopkPack; ++i) {
       const std::int64_t chunk = pack * plan::kTopkPack + i;
-      if (chunk < arguments.chunk_count) keys[i] = row.key_of_chunk(static_cast<int>(chunk));
+      if (chunk < arguments.chunk_count) keys[i] = Key::of(row.records[chunk].best, chunk);
     }
   } else if (const std::int64_t entry = pack >> row.pack_bits(); entry < arguments.chunk_count) {
     row.for_each_place(arguments.chunks.keys == nullptr ? entry : arguments.chunks[row_number][entry].index(),
-                       static_cast<int>(pack - (entry << row.pack_bits())),
-                       [&](int i, auto rank, auto index) { keys[i] = Key::of(rank, index); });
+                       static_cast<int>(pack - (entry << row.pack_bits())), 0,
+                       [&](int i, const Key& key) { keys[i] = key; });
   }
   sort_list(keys, 32);
 #pragma unroll

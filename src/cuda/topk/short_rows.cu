@@ -1,215 +1,130 @@
 // Top-k of rows that are staged whole: see plan::ShortRows.
-#include <cuda_pipeline_primitives.h>
-
 #include "cuda/device/dependent_launch.cuh"
 #include "cuda/topk/sorting_network.cuh"
-#include "cuda/topk/topk_row.cuh"
+#include "cuda/topk/staged_rows.cuh"
 
 namespace sumexp::gpu {
 namespace {
 
 using plan::kTopkPack;
 
-template <class T>
-struct ShortArguments {
-  plan::ShortRows plan;
-  TopkArguments<T> topk;
-};
-
-// A block's rows.
+// Works out one staged row's results. Its lanes share a warp, and the whole warp goes through this together.
 template <class Holding>
-class StagedRows {
+class ShortRow {
  public:
-  using Held = typename Holding::Held;
   using T = typename Holding::T;
 
-  __device__ __forceinline__ explicit StagedRows(const ShortArguments<T>& arguments)
+  __device__ __forceinline__ ShortRow(const ShortArguments<T>& arguments, const StagedRows<Holding>& rows, int row)
       : plan_(arguments.plan),
         topk_(arguments.topk),
-        first_(static_cast<int>(blockIdx.x) * plan_.rows),
-        count_(min(plan_.rows, topk_.rows.count - first_)) {}
-
-  // Rows past the last have no places.
-  __device__ __forceinline__ void locate() const {
-    share_out(plan_.rows, thread(), plan_.threads, [&](int row) {
-      header(row).places = row < count_ ? Row::at(topk_, first_ + row) : Row{};
-      header(row).results = topk_.rows.offset_of(first_ + row, kResult);
-    });
-  }
-
-  __device__ __forceinline__ void stage() const { !Holding::kScored&& plan_.is_aligned ? copy_vectors() : gather(); }
+        rows_(rows),
+        row_(row),
+        places_(rows.header(row)),
+        list_(rows.list(row)) {}
 
   __device__ __forceinline__ void select() const {
-    SUMEXP_NO_UNROLL
-    for (int first = 0; first < count_; first += plan_.threads >> plan_.lane_bits) {
-      const int row = first + (thread() >> plan_.lane_bits);
-      const ops::Scaling<T> scaling = header(row).places.scaling;
-      if (plan_.picks_packs) list_best_packs(row, scaling.gain);
-      const TopkState<T> state = sum_up(row, scaling, list_best_places(row, scaling.gain));
-      if (lane() == 0) header(row).state = state;
-    }
+    if (plan_.picks_packs) list_best_packs();
+    list_best_places();
+    const TopkState<T> state = sum_up();
+    __syncwarp();
+    share_out(k(), lane(), lanes(), [&](int i) { keep_value(i, list_[i], state); });
   }
 
-  __device__ __forceinline__ void write() const {
-    share_out(plan_.rows * k(), thread(), plan_.threads, [&](int item) {
-      const auto [row, position] = item_at(item, plan_.k);
-      const Header found = header(row);
-      if (row < count_) write_selected(topk_, found.places, found.results, position, list(row)[position], found.state);
-    });
+  // The same in a third of the instructions, for a row that is one lane's single pack.
+  __device__ __forceinline__ void select_in_one_pack() const {
+    const Pack pack = rows_.pack_at(row_, 0);
+    KeyPack<Key> keys{};
+    for_each_up_to(width(), [&](int i) { keys[i] = Key::of(pack.rank(i, places_.scaling.gain), i); });
+    sort_pack(keys, width());
+    TopkState<T> state = state_under<T>(keys[0].rank());
+    const int summed = topk_.rows.selection.renormalize ? k() : width();
+#pragma unroll
+    for (int i = 0; i < kTopkPack && i < summed; ++i) add(ops::LogSoftmax{}, state.sums(), state, keys[i].place());
+#pragma unroll
+    for (int i = 0; i < kTopkPack && i < k(); ++i) list_[i] = keys[i];
+    SUMEXP_NO_UNROLL
+    for (int i = 0; i < k(); ++i) keep_value(i, list_[i], state);
   }
 
  private:
-  using Row = TopkRow<Holding, int>;
-  using Key = ShortKey<Held>;
-  using Pack = HeldPack<Holding, kTopkPack>;
-  static constexpr int kPiecePlaces = Holding::kScored ? kTopkPack : sizeof(uint4) / sizeof(Held);
-  using Piece = HeldPack<Holding, kPiecePlaces>;
+  using Key = typename StagedRows<Holding>::Key;
+  using Pack = typename StagedRows<Holding>::Pack;
 
-  struct alignas(uint4) Header {
-    Row places;
-    std::int64_t results;
-    TopkState<T> state;
-  };
-  static constexpr int kHeaderBytes = plan::short_row_header_bytes(sizeof(T), Holding::kScored);
-  static_assert(sizeof(Header) <= kHeaderBytes);
-
-  struct Item {
-    int row;
-    int along;
-  };
-
-  // Shares out the items among `sharers`, of which this thread is one. The loop itself is the same for all threads,
-  // so the compiler knows them to be together after it.
-  template <class Body>
-  __device__ __forceinline__ static void share_out(int items, int sharer, int sharers, Body&& body) {
-    SUMEXP_NO_UNROLL
-    for (int first = 0; first < items; first += sharers) {
-      if (first + sharer < items) body(first + sharer);
-    }
-  }
-
-  // Deals out the rows' items so that neighbouring threads take neighbours in global memory.
-  [[nodiscard]] __device__ __forceinline__ Item item_at(int item, const plan::FastDivisor& per_row) const {
-    const auto [group, along] = per_row.divide(item >> plan_.neighbour_bits);
-    return {group << plan_.neighbour_bits | (item & ((1 << plan_.neighbour_bits) - 1)), along};
-  }
-
-  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  [[nodiscard]] __device__ int width() const { return static_cast<int>(topk_.rows.width); }
   [[nodiscard]] __device__ int k() const { return plan_.k.divisor(); }
   [[nodiscard]] __device__ int lanes() const { return 1 << plan_.lane_bits; }
-  [[nodiscard]] __device__ int lane() const { return thread() & (lanes() - 1); }
-  [[nodiscard]] __device__ Header& header(int row) const { return *shared_at<Header>(row * kHeaderBytes); }
-  [[nodiscard]] __device__ Key* list(int row) const {
-    return shared_at<Key>(plan_.lists_offset + row * plan_.lists_pitch);
+  [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x) & (lanes() - 1); }
+
+  template <class Op>
+  __device__ __forceinline__ void add(Op /*op*/, T* sums, const TopkState<T>& state, ops::Place<T> place) const {
+    ops::weigh(place, state, places_.scaling);
+    Op::fold(sums, place, topk_.constants);
   }
 
-  // A row has the first vectors of all its packs, then the second ones, so that neighbouring lanes read neighbours.
-  [[nodiscard]] __device__ uint4* vectors(int row) const {
-    return shared_at<uint4>(plan_.places_offset + row * plan_.places_pitch);
-  }
-  [[nodiscard]] __device__ uint4* piece_at(int row, unsigned piece) const {
-    constexpr int kPieces = kTopkPack / kPiecePlaces;
-    return vectors(row) + piece % kPieces * plan_.packs + piece / kPieces;
+  __device__ __forceinline__ void keep_value(int position, const Key& key, const TopkState<T>& state) const {
+    rows_.values(row_)[position] = convert<typename Holding::Held>(places_.value_of(topk_, key, state));
   }
 
-  [[nodiscard]] __device__ __forceinline__ Pack pack_at(const uint4* first) const {
-    Pack pack;
+  // Calls `body` with the numbers in a pack, or only in its first half if that has `count` of them.
+  template <class Body>
+  __device__ __forceinline__ static void for_each_up_to(int count, Body&& body) {
 #pragma unroll
-    for (int v = 0; v < Pack::kVectors; ++v) pack.set_vector(v, first[v * plan_.packs]);
-    return pack;
+    for (int i = 0; i < kTopkPack / 2; ++i) body(i);
+    if (count <= kTopkPack / 2) return;
+#pragma unroll
+    for (int i = kTopkPack / 2; i < kTopkPack; ++i) body(i);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Piece load_piece(const Row& places, int piece) const {
-    return places.template load<kPiecePlaces>(topk_, piece * kPiecePlaces, 0, places.length - piece * kPiecePlaces);
-  }
-
-  __device__ __forceinline__ void copy_vectors() const {
-    share_out(plan_.rows * plan_.pieces.divisor(), thread(), plan_.threads, [&](int item) {
-      const auto [row, piece] = plan_.pieces.divide(item);
-      const Row places = header(row).places;
-      if ((piece + 1) * kPiecePlaces <= places.length) {
-        __pipeline_memcpy_async(piece_at(row, piece), global_at<uint4>(places.starts[0]) + piece, sizeof(uint4));
-      } else {
-        *piece_at(row, piece) = load_piece(places, piece).vector(0);
-      }
-    });
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
-  }
-
-  // Several pieces are in flight at a time. Past the last item, threads repeat it.
-  __device__ __forceinline__ void gather() const {
-    constexpr int kInFlight = Holding::kScored ? 1 : 4;
-    const int items = plan_.rows * plan_.pieces.divisor();
+  __device__ __forceinline__ void list_best_packs() const {
+    BestKeys<Key> best(k(), 1 << plan_.team_bits);
     SUMEXP_NO_UNROLL
-    for (int first = 0; first < items; first += kInFlight * plan_.threads) {
-      Piece pieces[kInFlight];
-      uint4* targets[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const auto [row, piece] = item_at(min(first + i * plan_.threads + thread(), items - 1), plan_.pieces);
-        pieces[i] = load_piece(header(row).places, piece);
-        targets[i] = piece_at(row, piece);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-#pragma unroll
-        for (int v = 0; v < Piece::kVectors; ++v) {
-          if (first + i * plan_.threads + thread() < items) targets[i][v * plan_.packs] = pieces[i].vector(v);
-        }
-      }
-    }
-  }
-
-  // Lists the k best keys of so many packs of keys, and returns the best.
-  template <class Fill>
-  __device__ __forceinline__ Key list_best(int row, int packs, int count, Fill&& fill) const {
-    KeyPack<Key> best;
-    keep_best(best, packs, count, lanes(), 1 << plan_.team_bits, fill);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kTopkPack; ++i) {
-      if (lane() * kTopkPack + i < k()) list(row)[lane() * kTopkPack + i] = best[i];
-    }
-    __syncwarp();
-    return list(row)[0];
-  }
-
-  __device__ __forceinline__ void list_best_packs(int row, T gain) const {
-    const int turns = (plan_.packs + lanes() - 1) >> plan_.lane_bits;
-    const int rounds = (turns + kTopkPack - 1) / kTopkPack;
-    list_best(row, rounds << plan_.lane_bits, turns, [&](int index, KeyPack<Key>& keys) {
-      int number = (index - lane()) * kTopkPack + lane();
-#pragma unroll
-      for (int i = 0; i < kTopkPack; ++i, number += lanes()) {
-        const Key key = Key::of(pack_at(vectors(row) + min(number, plan_.packs - 1)).best_rank(gain), number);
+    for (int first = 0; first < plan_.packs; first += kTopkPack * lanes()) {
+      const int count = (plan_.packs - first + lanes() - 1) >> plan_.lane_bits;
+      KeyPack<Key> keys{};
+      for_each_up_to(count, [&](int i) {
+        const int number = first + i * lanes() + lane();
+        const Key key =
+            Key::of(rows_.pack_at(row_, min(number, plan_.packs - 1)).best_rank(places_.scaling.gain), number);
         keys[i] = either(number < plan_.packs, key, Key{});
-      }
-    });
+      });
+      best.take(keys, count, first == 0);
+    }
+    best.finish(lanes(), list_);
   }
 
-  __device__ __forceinline__ Key list_best_places(int row, T gain) const {
+  __device__ __forceinline__ void list_best_places() const {
     const int packs = plan_.picks_packs ? k() : plan_.packs;
-    return list_best(row, packs, static_cast<int>(topk_.rows.width), [&](int index, KeyPack<Key>& keys) {
-      for (Key& key : keys) key = {};
-      if (index >= packs) return;
-      const int number = plan_.picks_packs ? static_cast<int>(list(row)[index].index()) : index;
-      const Pack pack = pack_at(vectors(row) + number);
-#pragma unroll
-      for (int i = 0; i < kTopkPack; ++i) keys[i] = Key::of(pack.rank(i, gain), number * kTopkPack + i);
-    });
+    BestKeys<Key> best(k(), 1 << plan_.team_bits);
+    SUMEXP_NO_UNROLL
+    for (int first = 0; first < packs; first += lanes()) {
+      KeyPack<Key> keys{};
+      if (const int index = first + lane(); index < packs) {
+        const int number = plan_.picks_packs ? static_cast<int>(list_[index].index()) : index;
+        const Pack pack = rows_.pack_at(row_, number);
+        for_each_up_to(width(),
+                       [&](int i) { keys[i] = Key::of(pack.rank(i, places_.scaling.gain), number * kTopkPack + i); });
+      }
+      best.take(keys, width(), first == 0);
+    }
+    best.finish(lanes(), list_);
   }
 
-  [[nodiscard]] __device__ __forceinline__ TopkState<T> sum_up(int row, const ops::Scaling<T>& scaling,
-                                                               Key best) const {
+  // Only a logarithm needs the places at the peak apart.
+  [[nodiscard]] __device__ __forceinline__ TopkState<T> sum_up() const {
     const Selection& selection = topk_.rows.selection;
-    TopkState<T> state = state_under<T>(best.rank());
+    TopkState<T> state = state_under<T>(list_[0].rank());
+    const auto add_packs = [&]<class Op>(Op op, T* totals) {
+      share_out(plan_.packs, lane(), lanes(), [&](int number) {
+        const Pack pack = rows_.pack_at(row_, number);
+        T sums[2] = {T(-0.0), T(-0.0)};  // the one zero that the compiler may leave out of an addition
+        for_each_up_to(width(), [&](int i) { add(op, sums, state, pack.place(i, places_.scaling)); });
+        for (int i = 0; i < Op::kSums; ++i) totals[i] += sums[i];
+      });
+    };
     if (selection.renormalize) {
-      share_out(k(), lane(), lanes(),
-                [&](int i) { add_selected(state, list(row)[i].place(), scaling, topk_.constants); });
+      share_out(k(), lane(), lanes(), [&](int i) { add(ops::LogSoftmax{}, state.sums(), state, list_[i].place()); });
     } else {
-      share_out(plan_.packs, lane(), lanes(),
-                [&](int i) { pack_at(vectors(row) + i).add_to(state, scaling, topk_.constants, selection.log); });
+      selection.log ? add_packs(ops::LogSoftmax{}, state.sums()) : add_packs(ops::Softmax{}, state.sums() + 1);
     }
     if (selection.renormalize || selection.log) state.sums()[0] = sum_lanes(state.sums()[0], plan_.lane_bits);
     state.sums()[1] = sum_lanes(state.sums()[1], plan_.lane_bits);
@@ -218,20 +133,29 @@ class StagedRows {
 
   const plan::ShortRows& plan_;
   const TopkArguments<T>& topk_;
-  int first_;
-  int count_;
+  const StagedRows<Holding>& rows_;
+  int row_;
+  typename StagedRows<Holding>::Row places_;
+  Key* list_;
 };
 
 template <class Holding, class T = typename Holding::T>
 __global__ void __launch_bounds__(plan::kMostTopkThreads, sizeof(T) == 4 ? 2 : 1)
     short_topk_kernel(const __grid_constant__ ShortArguments<T> arguments) {
+  const plan::ShortRows& plan = arguments.plan;
   const StagedRows<Holding> rows(arguments);
+  if (static_cast<int>(blockIdx.x) < plan.prefetch.early_blocks) rows.prefetch(0);
   await_previous_kernel();
   rows.locate();
   __syncthreads();
   rows.stage();
   __syncthreads();
-  rows.select();
+  if (plan.prefetch.early_blocks > 0) rows.prefetch(plan.prefetch.early_blocks / 2);
+  SUMEXP_NO_UNROLL
+  for (int first = 0; first < rows.count(); first += plan.threads >> plan.lane_bits) {
+    const ShortRow<Holding> row(arguments, rows, first + (static_cast<int>(threadIdx.x) >> plan.lane_bits));
+    plan.packs == 1 && plan.lane_bits == 0 ? row.select_in_one_pack() : row.select();
+  }
   __syncthreads();
   rows.write();
 }

@@ -30,27 +30,27 @@ __device__ __forceinline__ void sort_pack(KeyPack<Key>& keys, int count) {
   order(0, 4), order(1, 5), order(2, 6), order(3, 7), order(2, 4), order(3, 5), order(1, 2), order(3, 4), order(5, 6);
 }
 
-// Each key meets one of the lane across `mask`, and keeps the better or the worse. With kMirrors, the first meets the
-// last.
-template <bool kMirrors, class Key>
+// Each of the first N keys meets one of the lane across `mask`, and keeps the better or the worse. With kMirrors, the
+// first meets the last.
+template <int N, bool kMirrors, class Key>
 __device__ __forceinline__ void meet_across(KeyPack<Key>& keys, const KeyPack<Key>& offered, int mask,
                                             bool keeps_better) {
-  KeyPack<Key> others;
+  Key others[N];
 #pragma unroll
-  for (int i = 0; i < plan::kTopkPack; ++i) others[i] = offered[kMirrors ? plan::kTopkPack - 1 - i : i];
+  for (int i = 0; i < N; ++i) others[i] = offered[kMirrors ? N - 1 - i : i].across(mask);
 #pragma unroll
-  for (int i = 0; i < plan::kTopkPack; ++i) keys[i] = better_or_worse(keeps_better, others[i].across(mask), keys[i]);
+  for (int i = 0; i < N; ++i) keys[i] = better_or_worse(keeps_better, others[i], keys[i]);
 }
 
-// Sorts a bitonic list.
-template <class Key>
+// Sorts a bitonic list with N keys in each lane.
+template <int N, class Key>
 __device__ __forceinline__ void sort_bitonic(KeyPack<Key>& keys, int team) {
   SUMEXP_NO_UNROLL
-  for (int mask = team / 2; mask > 0; mask /= 2) meet_across<false>(keys, keys, mask, (threadIdx.x & mask) == 0);
+  for (int mask = team / 2; mask > 0; mask /= 2) meet_across<N, false>(keys, keys, mask, (threadIdx.x & mask) == 0);
 #pragma unroll
-  for (int distance = plan::kTopkPack / 2; distance > 0; distance /= 2) {
+  for (int distance = N / 2; distance > 0; distance /= 2) {
 #pragma unroll
-    for (int i = 0; i < plan::kTopkPack; ++i) {
+    for (int i = 0; i < N; ++i) {
       if ((i & distance) == 0) put_in_order(keys[i], keys[i + distance]);
     }
   }
@@ -61,42 +61,66 @@ __device__ __forceinline__ void sort_list(KeyPack<Key>& keys, int team, int coun
   sort_pack(keys, count);
   SUMEXP_NO_UNROLL
   for (int half = 1; half < team; half *= 2) {
-    meet_across<true>(keys, keys, 2 * half - 1, (threadIdx.x & half) == 0);
-    sort_bitonic(keys, half);
+    meet_across<plan::kTopkPack, true>(keys, keys, 2 * half - 1, (threadIdx.x & half) == 0);
+    sort_bitonic<plan::kTopkPack>(keys, half);
   }
 }
 
-// Keeps the better half of a team's two lists.
+// Keeps the best of many keys, at least `wanted` of them, in each team.
 template <class Key>
-__device__ __forceinline__ void merge_lists(KeyPack<Key>& keys, const KeyPack<Key>& offered, int team) {
-  if (team == 1) {
-#pragma unroll
-    for (int i = 0; i < plan::kTopkPack; ++i) keys[i] = better(keys[i], offered[plan::kTopkPack - 1 - i]);
-  } else {
-    meet_across<true>(keys, offered, team - 1, true);
-  }
-  sort_bitonic(keys, team);
-}
+class BestKeys {
+ public:
+  __device__ __forceinline__ BestKeys(int wanted, int team) : wanted_(wanted), team_(team) {}
 
-// Leaves each team with the best keys of so many packs. The lanes take turns to call `fill(pack, keys)`, also for packs
-// past the last. It gives at most `count` keys, and zeros for the rest.
-template <class Key, class Fill>
-__device__ __forceinline__ void keep_best(KeyPack<Key>& best, int packs, int count, int lanes, int team, Fill&& fill) {
-  const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
-  fill(lane, best);
-  sort_list(best, team, count);
-  SUMEXP_NO_UNROLL
-  for (int first = lanes; first < packs; first += lanes) {
-    KeyPack<Key> fresh;
-    fill(first + lane, fresh);
-    sort_list(fresh, team);
-    merge_lists(best, fresh, team);
+  // Only the first `count` keys may be other than zeros.
+  __device__ __forceinline__ void take(KeyPack<Key>& fresh, int count, bool is_first) {
+    visit_length([&]<int N>(int team) {
+      sort_list(fresh, team, count);
+      if (is_first) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) keys_[i] = fresh[i];
+        return;
+      }
+      if (team == 1) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) keys_[i] = better(keys_[i], fresh[N - 1 - i]);
+      } else {
+        meet_across<N, true>(keys_, fresh, team - 1, true);
+      }
+      sort_bitonic<N>(keys_, team);
+    });
   }
-  SUMEXP_NO_UNROLL
-  for (int distance = team; distance < lanes; distance *= 2) {
-    meet_across<true>(best, best, distance | (team - 1), true);
-    sort_bitonic(best, team);
+
+  // Joins the teams of so many lanes, and writes the wanted keys.
+  __device__ __forceinline__ void finish(int lanes, Key* sorted) {
+    const int first = (static_cast<int>(threadIdx.x) & (lanes - 1)) * plan::kTopkPack;
+    visit_length([&]<int N>(int team) {
+      SUMEXP_NO_UNROLL
+      for (int distance = team; distance < lanes; distance *= 2) {
+        meet_across<N, true>(keys_, keys_, distance | (team - 1), true);
+        sort_bitonic<N>(keys_, team);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (i < wanted_ - first) sorted[first + i] = keys_[i];
+      }
+      __syncwarp();
+    });
   }
-}
+
+ private:
+  // A short list needs only a part of each network, and the compiler drops the rest.
+  template <class Visitor>
+  __device__ __forceinline__ void visit_length(Visitor&& visitor) const {
+    if (wanted_ <= 2) return visitor.template operator()<2>(1);
+    if (wanted_ <= 4) return visitor.template operator()<4>(1);
+    visitor.template operator()<plan::kTopkPack>(team_);
+  }
+
+  int wanted_;
+  int team_;
+  KeyPack<Key> keys_{};
+};
 
 }  // namespace sumexp::gpu
