@@ -1,5 +1,7 @@
 #include "binding/torch_kind.hpp"
 
+#include <utility>
+
 #include "binding/dlpack.hpp"
 #include "binding/module.hpp"
 #include "binding/torch_storages.hpp"
@@ -44,6 +46,26 @@ nb::handle torch_dtype(DType dtype) {
   return found;
 }
 
+// A shape, strides and dtype as PyTorch takes them. Programs repeat theirs, so the last few are kept.
+nb::object layout_arguments(const Dims& shape, const Dims& strides, DType dtype) {
+  struct Layout {
+    Dims shape;
+    Dims strides;
+    DType dtype = DType::float32;
+    nb::handle arguments;
+  };
+  static std::array<Layout, 4> recent;
+  static std::size_t next = 0;
+  for (const Layout& layout : recent) {
+    if (layout.arguments.is_valid() && layout.dtype == dtype && layout.shape == shape && layout.strides == strides) {
+      return nb::borrow(layout.arguments);
+    }
+  }
+  nb::object arguments = nb::make_tuple(to_tuple(shape), to_tuple(strides), torch_dtype(dtype));
+  std::exchange(recent.at(next++ % recent.size()), {shape, strides, dtype, arguments.inc_ref()}).arguments.dec_ref();
+  return arguments;
+}
+
 class TorchKind : public ArrayKind {
  public:
   TorchKind() noexcept : ArrayKind("a PyTorch tensor") {}
@@ -66,7 +88,9 @@ class TorchKind : public ArrayKind {
   // DLPack's allocator would give tensors that cannot be resized, and on which record_stream does nothing.
   Allocation allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override {
     const auto empty_with = [&](nb::handle empty, auto&&... more) {
-      nb::object tensor = empty(to_tuple(shape), to_tuple(strides), torch_dtype(dtype), more...);
+      nb::object arguments = layout_arguments(shape, strides, dtype);
+      if constexpr (sizeof...(more) > 0) arguments = arguments + nb::make_tuple(more...);
+      nb::object tensor = checked(PyObject_Call(empty.ptr(), arguments.ptr(), nullptr));
       return Allocation{describe(tensor).data, std::move(tensor)};
     };
     if (!device.is_cuda()) {

@@ -59,6 +59,8 @@ def _builders(device, dtype):
     return cases | {
         "logsumexp-keepdims": (lambda x: sumexp.logsumexp(x, 1, keepdims=True), x),
         "topk": (lambda x: topk(x, 2)[0], x),
+        "topk-routing": (lambda x, t: topk(x, 3, temperature=t, renormalize=True)[0], x, positive(2, 3)),
+        "topk-routing-log": (lambda x: topk(x, 2, 1, renormalize=True, log=True)[0], x),
         "topk-columns": (lambda x, b: topk(x, 2, 1, bias=b, log=True, renormalize=True)[0], x, normal(3, 5)),
         "topk-scores": (
             lambda x, t: topk(x, 4, temperature=t, softcap=3.0, mask=mask, renormalize=True)[0],

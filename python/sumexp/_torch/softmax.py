@@ -162,11 +162,14 @@ class TopK(Operation):
     ) -> dict[str, Tensor]:
         """Those of a softmax over whole rows, in which renormalising hides the places that were not picked."""
         dim, indices, name = self._dim(a), results[1], "log_softmax" if a.log else "softmax"
+        scatter = Tensor.scatter_ if upstream.is_plain(grads[0]) else Tensor.scatter
+        if a.renormalize and "x" in needed and a.softcap is a.bias is a.mask is a.lengths is None and not a.causal:
+            picked = _gradients(name, a, results[0], grads[0], ["x"])["x"]  # a softmax of the k places alone
+            return {"x": scatter(torch.zeros_like(a.x), dim, indices, picked)}
         if a.renormalize:
             picked = torch.zeros_like(a.x, dtype=torch.bool).scatter(dim, indices, True)
             a = a._replace(mask=picked if a.mask is None else picked & (a.mask != 0))
         y = call(name, *a[: 1 + len(OPTIONS)], None)
-        scatter = Tensor.scatter_ if upstream.is_plain(grads[0]) else Tensor.scatter
         return _gradients(name, a, y, scatter(torch.zeros_like(y), dim, indices, grads[0]), needed)
 
     def _dim(self, a: Arguments) -> int:
