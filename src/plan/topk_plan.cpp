@@ -6,8 +6,6 @@
 #include <optional>
 #include <ostream>
 
-#include "core/layout.hpp"
-
 namespace sumexp::plan {
 namespace {
 
@@ -113,13 +111,11 @@ class Planner {
     const int bytes_a_row = header_bytes + plan.places_pitch + plan.lists_pitch;
 
     const int sector_bits = bits_to_cover(std::min<int64_t>(neighbours_, kSectorBytes / size_of(x_.dtype)));
-    const int usual_thread_bits = std::max(7, sector_bits + plan.lane_bits);
-    const int thread_bits =
-        std::clamp(hinted_bits(hints_.threads, usual_thread_bits), kWarpBits, bits_to_cover(kMostTopkThreads));
+    const int usual_thread_bits = thread_bits(std::max(7, sector_bits + plan.lane_bits), 0);
     const int usual_row_bits = bits_to_fill(rows_) > 0 ? 0
                                                        : std::min(bits_to_cover(kLeastTileBytes / (width_ * bytes)),
-                                                                  thread_bits - plan.lane_bits + 1);
-    int row_bits = std::max(thread_bits - plan.lane_bits, hinted_bits(hints_.rows, usual_row_bits));
+                                                                  usual_thread_bits - plan.lane_bits + 1);
+    int row_bits = std::max(usual_thread_bits - plan.lane_bits, hinted_bits(hints_.rows, usual_row_bits));
     const int least_row_bits = kWarpBits - plan.lane_bits;
     const int most_bytes =
         std::min(limits_.shared_bytes_per_block, limits_.shared_bytes_per_multiprocessor / 2 - kReservedBytes);
@@ -127,7 +123,7 @@ class Planner {
       if (row_bits == least_row_bits) return {};
     }
     plan.rows = 1 << row_bits;
-    plan.threads = 1 << std::min(thread_bits, row_bits + plan.lane_bits);
+    plan.threads = 1 << std::min(usual_thread_bits, row_bits + plan.lane_bits);
     plan.blocks = static_cast<int>(ceil_div<int64_t>(rows_, plan.rows));
     plan.neighbour_bits = std::min({bits_to_cover(neighbours_), row_bits, kWarpBits});
     plan.places_offset = plan.rows * header_bytes;
@@ -169,7 +165,7 @@ class Planner {
     // Very long rows take larger chunks, so that a block's threads have few records each.
     const int selecting_bits =
         std::min({(bits_to_cover(30 * spacing) - 1) / 2, bits_to_cover(spacing / 6), neighbours_ > 16 ? 8 : 9});
-    const int balanced_bits = k_ > kMostSelected ? bits_to_cover(spacing) / 2 + 1
+    const int balanced_bits = k_ > kMostSelected ? bits_to_cover(spacing) / 2
                                                  : std::max(selecting_bits, std::min(bits_to_cover(width_) - 11, 11));
     const int wanted_bits = hints_.parts > 0 ? bits_to_cover(ceil_div<int64_t>(width_, hints_.parts)) : balanced_bits;
     // Wider places leave more time to join lanes. Across many rows, lanes would only split the runs that a warp reads.
@@ -185,30 +181,40 @@ class Planner {
     plan.fold_blocks = static_cast<int>(ceil_div<int64_t>(rows_ * chunks << plan.lane_bits, kFoldThreads));
     plan.prefetch = plan_prefetch(plan.fold_blocks, 8);
 
-    const int key_bytes = 2 * accumulator_bytes_;
-    const int64_t listed_places = std::min(k_, chunks) << plan.chunk_bits;
-    const int64_t k = std::min<int64_t>(k_, kMostSelected);
-    const int offer_bits = bits_to_cover(2 * k);
-    const int usual_thread_bits =
-        std::min(bits_to_cover(chunks / 2), std::max(bits_to_fill(rows_) + 1, bits_to_cover(chunks / 3)));
-    const int thread_bits = std::clamp(hinted_bits(hints_.threads, usual_thread_bits), std::max(kWarpBits, offer_bits),
-                                       bits_to_cover(kMostTopkThreads));
-    plan.threads = 1 << thread_bits;
-    plan.group_bits = std::max(std::min(thread_bits, bits_to_cover(chunks + 1) - 1) - std::max(offer_bits, 4), 0);
-    plan.capacity = std::max(plan.threads, static_cast<int>(4 * k));
-    plan.shared_bytes = static_cast<int>(k + plan.capacity) * key_bytes + plan.capacity * 4;
+    plan.lists_offset = plan.scratch_bytes = rows_ * chunks * 2 * key_bytes();
+    k_ > kMostSelected ? plan_sort(plan) : plan_selection(plan);
+    return plan;
+  }
 
-    if (k_ > kMostSelected) {
-      for (const int64_t keys : {chunks, listed_places}) {
-        for (SortedRuns runs = SortedRuns::of(keys);; runs = runs.merged(k_)) {
-          plan.list_keys = std::max(plan.list_keys, runs.count * runs.keys);
-          if (runs.count == 1) break;
-        }
+  [[nodiscard]] int key_bytes() const { return 2 * accumulator_bytes_; }
+
+  [[nodiscard]] int thread_bits(int usual, int least) const {
+    return std::clamp(hinted_bits(hints_.threads, usual), std::max(kWarpBits, least), bits_to_cover(kMostTopkThreads));
+  }
+
+  void plan_selection(LongRows& plan) const {
+    const int chunks = plan.chunks.divisor();
+    const int k = static_cast<int>(k_);
+    const int offer_bits = bits_to_cover(2 * k);
+    const int bits = thread_bits(
+        std::min(bits_to_cover(chunks / 2), std::max(bits_to_fill(rows_) + 1, bits_to_cover(chunks / 3))), offer_bits);
+    plan.threads = 1 << bits;
+    plan.group_bits = std::max(std::min(bits, bits_to_cover(chunks + 1) - 1) - std::max(offer_bits, 4), 0);
+    plan.capacity = std::max(plan.threads, 4 * k);
+    plan.shared_bytes = (k + plan.capacity) * key_bytes() + plan.capacity * 4;
+  }
+
+  void plan_sort(LongRows& plan) const {
+    const int64_t chunks = plan.chunks.divisor();
+    plan.threads = 1 << thread_bits(bits_to_cover(k_ / 4), 0);
+    plan.sorted_chunks = 2 * k_ < chunks ? k_ : chunks;
+    for (const int64_t keys : {chunks, plan.sorted_chunks << plan.chunk_bits}) {
+      for (SortedRuns runs = SortedRuns::of(keys);; runs = runs.merged(k_)) {
+        plan.list_keys = std::max(plan.list_keys, runs.count * runs.keys);
+        if (runs.count == 1) break;
       }
     }
-    plan.lists_offset = rows_ * chunks * 4 * accumulator_bytes_;
-    plan.scratch_bytes = plan.lists_offset + 3 * rows_ * plan.list_keys * key_bytes;
-    return plan;
+    plan.scratch_bytes += 3 * rows_ * plan.list_keys * key_bytes();
   }
 
   const DeviceLimits& limits_;

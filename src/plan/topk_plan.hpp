@@ -3,6 +3,7 @@
 #include <iosfwd>
 #include <variant>
 
+#include "core/layout.hpp"
 #include "core/row_problem.hpp"
 #include "plan/device_limits.hpp"
 #include "plan/fast_divisor.hpp"
@@ -75,6 +76,7 @@ struct LongRows {
   int group_bits;  // of those that make one offer
   int capacity;    // for keys that reach the floor
   int shared_bytes;
+  std::int64_t sorted_chunks;  // whose places a sort takes: all, or the k best
   // Scratch memory: a record for each chunk, then for a sort, three lists of keys a row.
   std::int64_t list_keys;
   std::int64_t lists_offset;
@@ -100,8 +102,10 @@ struct SortedRuns {
   std::int64_t count;  // a row
   std::int64_t keys;   // a run
 
-  static SortedRuns of(std::int64_t keys) { return {(keys + kMostSelected - 1) / kMostSelected, kMostSelected}; }
-  [[nodiscard]] SortedRuns merged(std::int64_t k) const { return {(count + 1) / 2, std::min(2 * keys, k)}; }
+  static SortedRuns of(std::int64_t keys) { return {ceil_div<std::int64_t>(keys, kMostSelected), kMostSelected}; }
+  [[nodiscard]] SortedRuns merged(std::int64_t k) const {
+    return {(count + 1) / 2, std::min(2 * keys, round_up<std::int64_t>(k, kTopkPack))};
+  }
 };
 
 std::ostream& operator<<(std::ostream& stream, const TopkPlan& plan);

@@ -101,4 +101,27 @@ __global__ void __launch_bounds__(plan::kFoldThreads, sizeof(T) == 4 ? 8 : 6)
   row.records[chunk] = record;
 }
 
+inline constexpr int kJoinedBits = 8;
+
+template <class T>
+struct JoinArguments {
+  ChunkRecord<T>* joined;
+  plan::FastDivisor count;  // a row
+  LongArguments<T> rows;
+};
+
+// Each block, of one warp, joins 2^kJoinedBits successive records.
+template <class T>
+__global__ void join_chunks_kernel(const __grid_constant__ JoinArguments<T> arguments) {
+  const auto [row_number, group] = arguments.count.divide(static_cast<int>(blockIdx.x));
+  await_previous_kernel();
+  const ScoredRow<T> row(arguments.rows, row_number);
+  ChunkRecord<T> record{0, 0, -1, 0};
+  const int end = min((group + 1) << kJoinedBits, row.plan.chunks.divisor());
+  for (int chunk = (group << kJoinedBits) + static_cast<int>(threadIdx.x); chunk < end; chunk += 32) {
+    record = join_records(record, row.records[chunk], row.places.scaling);
+  }
+  if (join_lane_records(record, 5, row.places.scaling)) arguments.joined[blockIdx.x] = record;
+}
+
 }  // namespace sumexp::gpu

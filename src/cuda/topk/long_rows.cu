@@ -78,35 +78,53 @@ KeyLists<T> sort_keys(const TopkCall& call, RunArguments<T> arguments, std::arra
   launch(sort_runs_kernel<T>, arguments, {run_blocks, kSortThreads}, call.limits, call.stream);
   for (; runs.count > 1; runs = runs.merged(call.selection.k), std::swap(lists[0], lists[1])) {
     const plan::SortedRuns merged = runs.merged(call.selection.k);
-    const auto blocks_a_run = static_cast<unsigned>(ceil_div<std::int64_t>(runs.keys, kSortThreads));
-    const auto blocks_a_row = static_cast<unsigned>(2 * merged.count * blocks_a_run);
-    launch(merge_runs_kernel<T>, MergeArguments<T>{lists[0], lists[1], runs, merged.keys, blocks_a_run, blocks_a_row},
-           {static_cast<unsigned>(rows * blocks_a_row), kSortThreads}, call.limits, call.stream);
+    const std::int64_t packs = merged.keys / plan::kTopkPack;
+    const auto items = static_cast<int>(rows * merged.count * packs);
+    launch(
+        merge_runs_kernel<T>,
+        MergeArguments<T>{lists[0], lists[1], runs, plan::FastDivisor(merged.count), plan::FastDivisor(packs), items},
+        {ceil_div<unsigned>(items, kSortThreads), kSortThreads}, call.limits, call.stream);
   }
   return lists[0];
 }
 
+// Leaves far fewer records, which serve only for the rows' totals.
 template <class T>
-KeyLists<T> sort_places(const TopkCall& call, const LongArguments<T>& rows, std::byte* scratch) {
+void join_chunks(const TopkCall& call, LongArguments<T>& rows, void* space) {
+  const plan::FastDivisor count(ceil_div(rows.plan.chunks.divisor(), 1 << kJoinedBits));
+  const JoinArguments<T> arguments{static_cast<ChunkRecord<T>*>(space), count, rows};
+  launch(join_chunks_kernel<T>, arguments, {static_cast<unsigned>(rows.topk.rows.count * count.divisor()), 32},
+         call.limits, call.stream);
+  rows.records = arguments.joined;
+  rows.plan.chunks = count;
+  rows.plan.chunk_bits += kJoinedBits;
+}
+
+template <class T>
+KeyLists<T> sort_places(const TopkCall& call, LongArguments<T>& rows, std::byte* scratch) {
   const auto list = [&](int i) {
     auto* const keys = reinterpret_cast<LongKey<T>*>(scratch + rows.plan.lists_offset);
     return KeyLists<T>{keys + i * rows.topk.rows.count * rows.plan.list_keys, rows.plan.list_keys};
   };
   const std::int64_t chunks = rows.plan.chunks.divisor();
   KeyLists<T> listed;
-  if (call.selection.k < chunks) listed = sort_keys<T>(call, {{}, 0, true, {}, chunks, rows}, {list(0), list(1)});
-  return sort_keys<T>(call, {{}, 0, false, listed, std::min(chunks, call.selection.k), rows},
-                      {list(listed.keys == list(0).keys ? 1 : 0), list(2)});
+  if (rows.plan.sorted_chunks < chunks)
+    listed = sort_keys<T>(call, {{}, 0, true, {}, chunks, rows}, {list(0), list(1)});
+  const int spare = listed.keys == list(0).keys ? 0 : 1;
+  const KeyLists<T> sorted =
+      sort_keys<T>(call, {{}, 0, false, listed, rows.plan.sorted_chunks, rows}, {list(1 - spare), list(2)});
+  if (chunks > 8 * rows.plan.threads) join_chunks(call, rows, list(spare).keys);
+  return sorted;
 }
 
 template <class T>
-void finish_rows(const TopkCall& call, const LongArguments<T>& rows, std::byte* scratch) {
+void finish_rows(const TopkCall& call, LongArguments<T> rows, std::byte* scratch) {
   const plan::LongRows& plan = rows.plan;
+  const KeyLists<T> sorted = plan.list_keys > 0 ? sort_places(call, rows, scratch) : KeyLists<T>{};
   // Each block sums up its whole row, so a row has few of them.
   const std::int64_t blocks_a_row =
-      std::min<std::int64_t>(ceil_div<std::int64_t>(call.selection.k, 8 * plan.threads), 64);
-  const FinishArguments<T> arguments{plan.list_keys > 0 ? sort_places(call, rows, scratch) : KeyLists<T>{},
-                                     plan::FastDivisor(blocks_a_row), rows};
+      std::min<std::int64_t>(ceil_div<std::int64_t>(call.selection.k, 4 * plan.threads), 128);
+  const FinishArguments<T> arguments{sorted, plan::FastDivisor(blocks_a_row), rows};
   launch(finish_rows_kernel<T>, arguments,
          {static_cast<unsigned>(rows.topk.rows.count * blocks_a_row), plan.threads, plan.shared_bytes}, call.limits,
          call.stream);

@@ -18,6 +18,15 @@ struct KeyLists {
   __device__ LongKey<T>* operator[](std::int64_t row) const { return keys + row * pitch; }
 };
 
+template <class Key>
+__device__ __forceinline__ void store_pack(Key* list, std::int64_t pack, const KeyPack<Key>& keys) {
+  uint4 vectors[sizeof(keys) / sizeof(uint4)];
+  memcpy(vectors, keys, sizeof(keys));
+  auto* to = reinterpret_cast<uint4*>(list + pack * plan::kTopkPack);
+#pragma unroll
+  for (const uint4& vector : vectors) *to++ = vector;
+}
+
 template <class T>
 struct RunArguments {
   KeyLists<T> runs;
@@ -51,8 +60,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_runs_kernel(const __grid_co
                        [&](int i, const Key& key) { keys[i] = key; });
   }
   sort_list(keys, 32);
-#pragma unroll
-  for (int i = 0; i < plan::kTopkPack; ++i) arguments.runs[row_number][pack * plan::kTopkPack + i] = keys[i];
+  store_pack(arguments.runs[row_number], pack, keys);
 }
 
 template <class T>
@@ -60,32 +68,41 @@ struct MergeArguments {
   KeyLists<T> from;
   KeyLists<T> to;
   plan::SortedRuns runs;
-  std::int64_t merged_keys;
-  unsigned blocks_a_run;
-  unsigned blocks_a_row;
+  plan::FastDivisor pairs;  // a row
+  plan::FastDivisor packs;  // a merged run
+  int items;
 };
 
-// A thread finds one key's place by a search of the other run. A last run without a partner meets one of zeros.
+// A thread finds how many keys of each run come before its pack of the merged one, and takes the best of those that
+// follow. A last run without a partner meets an empty one.
 template <class T>
 __global__ void __launch_bounds__(kSortThreads) merge_runs_kernel(const __grid_constant__ MergeArguments<T> arguments) {
   using Key = LongKey<T>;
-  const auto [count, length] = arguments.runs;
-  const unsigned row = blockIdx.x / arguments.blocks_a_row;
-  const unsigned block = blockIdx.x % arguments.blocks_a_row;
-  const unsigned run = block / arguments.blocks_a_run;
-  const std::int64_t position = std::int64_t{block % arguments.blocks_a_run} * kSortThreads + threadIdx.x;
+  const int item = static_cast<int>(blockIdx.x * kSortThreads + threadIdx.x);
+  const auto [rest, pack] = arguments.packs.divide(item);
+  const auto [row, pair] = arguments.pairs.divide(rest);
+  const std::int64_t length = arguments.runs.keys;
+  const std::int64_t other_length = 2 * pair + 1 < arguments.runs.count ? length : 0;
+  const Key* const one = arguments.from[row] + 2 * pair * length;
+  const Key* const other = one + length;
   await_previous_kernel();
-  if (position >= length) return;
-  const Key key = run < count ? arguments.from[row][run * length + position] : Key{};
-  const Key* const others = arguments.from[row] + (run ^ 1U) * length;
-  std::int64_t before = 0;
-  for (std::int64_t end = (run ^ 1U) < count ? min(length, arguments.merged_keys - position) : 0; before < end;) {
-    const std::int64_t middle = (before + end) / 2;
-    const bool is_before = run % 2 == 0 ? others[middle] > key : !(key > others[middle]);  // zeros are equal
-    (is_before ? before : end) = middle + (is_before ? 1 : 0);
+  if (item >= arguments.items) return;
+
+  const std::int64_t before = std::int64_t{pack} * plan::kTopkPack;
+  std::int64_t taken = max(before - other_length, std::int64_t{0});  // of the first run
+  for (std::int64_t most = min(before, length); taken < most;) {
+    const std::int64_t middle = (taken + most) >> 1;
+    const bool is_before = one[middle] > other[before - middle - 1];
+    (is_before ? taken : most) = middle + (is_before ? 1 : 0);
   }
-  if (position + before < arguments.merged_keys)
-    arguments.to[row][run / 2 * arguments.merged_keys + position + before] = key;
+  KeyPack<Key> keys;
+#pragma unroll
+  for (int i = 0; i < plan::kTopkPack; ++i) {
+    const std::int64_t mirrored = before - taken + plan::kTopkPack - 1 - i;
+    keys[i] = better(taken + i < length ? one[taken + i] : Key{}, mirrored < other_length ? other[mirrored] : Key{});
+  }
+  sort_bitonic<plan::kTopkPack>(keys, 1);
+  store_pack(arguments.to[row], std::int64_t{pair} * arguments.packs.divisor() + pack, keys);
 }
 
 }  // namespace sumexp::gpu
