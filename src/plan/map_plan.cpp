@@ -1,13 +1,13 @@
 #include "plan/map_plan.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <ostream>
 
 #include "core/layout.hpp"
 #include "ops/binary.hpp"
+#include "plan/bits_to_cover.hpp"
 
 namespace sumexp::plan {
 namespace {
@@ -19,8 +19,6 @@ constexpr std::int64_t kMostElements = std::int64_t{1} << 30;
 int arithmetic_bytes(Arithmetic arithmetic) {
   return visit_arithmetic(arithmetic, [](auto value) { return static_cast<int>(sizeof(value)); });
 }
-
-int bits_to_cover(std::int64_t size) { return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(size - 1))); }
 
 int threads_from(const PlanHints& hints, int usual, int most) {
   return hints.threads > 0 ? std::clamp(1 << bits_to_cover(hints.threads), kWarp, most) : usual;

@@ -47,14 +47,15 @@ struct ShortRows {
   int lane_bits;       // of the lanes that share a row
   int team_bits;       // of those that hold one sorted list between them
   int packs;
-  bool picks_packs;    // before places; otherwise every place goes through the network
-  bool is_aligned;     // rows are dense, and start at multiples of 16 bytes
-  FastDivisor pieces;  // in which a row is staged
+  bool picks_packs;     // before places; otherwise every place goes through the network
+  int most_candidates;  // places that reach the peak of the last pack picked; if there are more, all its places count
+  bool is_aligned;      // rows are dense, and start at multiples of 16 bytes
+  FastDivisor pieces;   // in which a row is staged
   FastDivisor k;
   bool has_flat_results;       // the rows' results follow each other in memory
   Prefetch prefetch;           // each block also asks for the rows of a later one
   bool prefetches_each_place;  // the bytes are those of one place in all of a block's rows
-  // In shared memory: a header for each row, then their places, then their lists of keys.
+  // In shared memory: a header for each row, then their places, then their lists of keys and candidates.
   int places_offset;
   int places_pitch;
   int lists_offset;
@@ -93,7 +94,8 @@ constexpr int short_row_header_bytes(int accumulator_bytes, bool is_scored) {
 bool fits_one_topk_plan(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
                         const PlanHints& hints);
 
-// `hints.strategy` chooses short rows with `block` and long ones otherwise, and `hints.parts` the number of chunks.
+// `hints.strategy` chooses short rows with `block` and long ones otherwise, and `hints.parts` the number of chunks,
+// or for short rows, by being even, that candidates are collected.
 TopkPlan plan_topk(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
                    const PlanHints& hints);
 

@@ -143,4 +143,13 @@ __device__ __forceinline__ Value sum_lanes(Value value, int lane_bits) {
   return join_lanes(value, lane_bits, [](Value a, Value b) { return a + b; });
 }
 
+// The compiler knows this to be the same in all lanes.
+__device__ __forceinline__ int most_in_warp(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kWholeWarp, value);
+#else
+  return join_lanes(value, 5, [](int a, int b) { return max(a, b); });
+#endif
+}
+
 }  // namespace sumexp::gpu

@@ -24,7 +24,7 @@ class ShortRow {
 
   __device__ __forceinline__ void select() const {
     if (plan_.picks_packs) list_best_packs();
-    list_best_places();
+    list_best_places(plan_.most_candidates > 0 ? collect_candidates() : 0);
     const TopkState<T> state = sum_up();
     __syncwarp();
     share_out(k(), lane(), lanes(), [&](int i) { keep_value(i, list_[i], state); });
@@ -89,16 +89,60 @@ class ShortRow {
       });
       best.take(keys, count, first == 0);
     }
-    best.finish(lanes(), list_);
+    best.finish(lanes(), plan_.packs, list_);
   }
 
-  __device__ __forceinline__ void list_best_places() const {
-    const int packs = plan_.picks_packs ? k() : plan_.packs;
+  // Few places of the listed packs reach the peak of the last. Notes those, and returns the most that a row of this
+  // warp has, or 0 if one has no room for them.
+  [[nodiscard]] __device__ __forceinline__ int collect_candidates() const {
+    const auto [count, indices] = rows_.candidates(row_);
+    if (lane() == 0) *count = 0;
+    __syncwarp();
+    const Key last = list_[k() - 1];
+    share_out(k(), lane(), lanes(), [&, count = count, indices = indices](int entry) {
+      const auto number = list_[entry].index();
+      const Pack pack = rows_.pack_at(row_, static_cast<int>(number));
+      const ops::Rank<T> least = last.rank() + (number > last.index() ? 1 : 0);  // may wrap, and let all through
+      unsigned marks = 0;
+#pragma unroll
+      for (int i = 0; i < kTopkPack; ++i) marks |= pack.rank(i, places_.scaling.gain) >= least ? 1U << i : 0;
+      SUMEXP_NO_UNROLL
+      for (int at = atomicAdd(count, __popc(marks)); marks != 0 && at < plan_.most_candidates; marks &= marks - 1) {
+        indices[at++] = static_cast<std::uint16_t>(number * kTopkPack + __ffs(static_cast<int>(marks)) - 1);
+      }
+    });
+    __syncwarp();
+    const int most = most_in_warp(*count);
+    return most <= plan_.most_candidates ? most : 0;
+  }
+
+  __device__ __forceinline__ void fill_with_candidates(KeyPack<Key>& keys, int first) const {
+    const auto [count, indices] = rows_.candidates(row_);
+    const int found = *count - first;
+    int numbers[kTopkPack];
+    typename Holding::Held values[kTopkPack];
+#pragma unroll
+    for (int i = 0; i < kTopkPack; ++i) {
+      numbers[i] = i < found ? indices[first + i] : 0;
+      values[i] = rows_.values(row_)[numbers[i]];
+    }
+    Pack pack;
+    pack.assign(values);
+#pragma unroll
+    for (int i = 0; i < kTopkPack; ++i)
+      keys[i] = either(i < found, Key::of(pack.rank(i, places_.scaling.gain), numbers[i]), Key{});
+  }
+
+  // Among so many candidates, or if there are none, among the listed packs or the whole row.
+  __device__ __forceinline__ void list_best_places(int candidates) const {
+    const int packs = candidates > 0 ? (candidates + kTopkPack - 1) / kTopkPack : plan_.picks_packs ? k() : plan_.packs;
     BestKeys<Key> best(k(), 1 << plan_.team_bits);
     SUMEXP_NO_UNROLL
     for (int first = 0; first < packs; first += lanes()) {
       KeyPack<Key> keys{};
-      if (const int index = first + lane(); index < packs) {
+      if (const int index = first + lane(); candidates > 0) {
+        fill_with_candidates(keys, index * kTopkPack);
+      } else if (index < packs) {
         const int number = plan_.picks_packs ? static_cast<int>(list_[index].index()) : index;
         const Pack pack = rows_.pack_at(row_, number);
         for_each_up_to(width(),
@@ -106,7 +150,7 @@ class ShortRow {
       }
       best.take(keys, width(), first == 0);
     }
-    best.finish(lanes(), list_);
+    best.finish(lanes(), packs, list_);
   }
 
   // Only a logarithm needs the places at the peak apart.
@@ -135,7 +179,7 @@ class ShortRow {
   const TopkArguments<T>& topk_;
   const StagedRows<Holding>& rows_;
   int row_;
-  typename StagedRows<Holding>::Row places_;
+  const typename StagedRows<Holding>::Row& places_;
   Key* list_;
 };
 

@@ -91,12 +91,12 @@ class BestKeys {
     });
   }
 
-  // Joins the teams of so many lanes, and writes the wanted keys.
-  __device__ __forceinline__ void finish(int lanes, Key* sorted) {
+  // Joins the teams of so many lanes, of which only the first `busy` have keys, and writes the wanted keys.
+  __device__ __forceinline__ void finish(int lanes, int busy, Key* sorted) {
     const int first = (static_cast<int>(threadIdx.x) & (lanes - 1)) * plan::kTopkPack;
     visit_length([&]<int N>(int team) {
       SUMEXP_NO_UNROLL
-      for (int distance = team; distance < lanes; distance *= 2) {
+      for (int distance = team; distance < min(lanes, busy); distance *= 2) {
         meet_across<N, true>(keys_, keys_, distance | (team - 1), true);
         sort_bitonic<N>(keys_, team);
       }

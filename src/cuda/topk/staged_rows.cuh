@@ -52,6 +52,15 @@ class StagedRows {
   }
   [[nodiscard]] __device__ Held* values(int row) const { return reinterpret_cast<Held*>(vectors(row)); }
 
+  struct Candidates {
+    int* count;
+    std::uint16_t* indices;
+  };
+  [[nodiscard]] __device__ Candidates candidates(int row) const {
+    auto* const count = reinterpret_cast<int*>(list(row) + k());
+    return {count, reinterpret_cast<std::uint16_t*>(count + 1)};
+  }
+
   // Asks the L2 cache for the places of this block, or of a later one.
   __device__ __forceinline__ void prefetch(int blocks_on) const {
     const int block = static_cast<int>(blockIdx.x) + blocks_on;
