@@ -48,11 +48,11 @@ struct HeldPack {
 
   __device__ __forceinline__ void assign(const Held (&values)[N]) { memcpy(words, values, sizeof(words)); }
   __device__ __forceinline__ void set_vector(int i, uint4 vector) {
-    memcpy(words + i * sizeof(uint4) / sizeof(Word), &vector, sizeof(uint4));
+    memcpy(words + i * (kWords / kVectors), &vector, sizeof(uint4));
   }
   [[nodiscard]] __device__ __forceinline__ uint4 vector(int i) const {
     uint4 vector;
-    memcpy(&vector, words + i * sizeof(uint4) / sizeof(Word), sizeof(uint4));
+    memcpy(&vector, words + i * (kWords / kVectors), sizeof(uint4));
     return vector;
   }
 

@@ -20,7 +20,7 @@ struct KeyLists {
 
 template <class Key>
 __device__ __forceinline__ void store_pack(Key* list, std::int64_t pack, const KeyPack<Key>& keys) {
-  uint4 vectors[sizeof(keys) / sizeof(uint4)];
+  uint4 vectors[plan::kTopkPack * sizeof(Key) / sizeof(uint4)];
   memcpy(vectors, keys, sizeof(keys));
   auto* to = reinterpret_cast<uint4*>(list + pack * plan::kTopkPack);
 #pragma unroll
