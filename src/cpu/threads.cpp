@@ -6,30 +6,22 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <cmath>
 #include <cstdlib>
-#include <fstream>
 #include <limits>
 
 #include "core/fail.hpp"
+#include "cpu/memory.hpp"
+#include "cpu/quota.hpp"
 #include "sumexp/cpu.hpp"
 
 namespace sumexp {
 namespace {
 
 constexpr std::int64_t kBytesPerThread = 128 << 10;  // less is done before another thread can start on it
+constexpr int kMostShares = 32;
 constexpr int kNoLimit = std::numeric_limits<int>::max();
-
-int container_quota() {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? static_cast<int>(std::ceil(quota / period)) : kNoLimit;
-}
 
 int openmp_limit() {
   const char* text = std::getenv("OMP_NUM_THREADS");
@@ -37,9 +29,15 @@ int openmp_limit() {
   return count > 0 && count < kNoLimit ? static_cast<int>(count) : kNoLimit;
 }
 
+struct alignas(host::kCacheLine) Share {
+  std::int64_t next;
+  std::int64_t end;
+};
+
 struct Pool {
   tbb::task_arena arena;  // starts its workers at the first parallel call
-  std::atomic<int> threads = std::min({tbb::info::default_concurrency(), container_quota(), openmp_limit()});
+  std::atomic<int> threads =
+      std::min({tbb::info::default_concurrency(), host::cpu_quota().value_or(kNoLimit), openmp_limit()});
   std::atomic<bool> started = false;
   // A forked child has none of its parent's workers, but may have their locks.
   bool orphaned = false;
@@ -75,16 +73,23 @@ void host::parallel_for(std::int64_t count, std::int64_t item_bytes, RangeBody b
     if (count > 0) body(0, count);
     return;
   }
-  // Threads claim ranges that shrink toward the end, so that one which starts late or is preempted holds up little.
+  // Each thread starts on a share of its own, which its cache may hold from the last pass, and then helps the others.
+  // Claims shrink toward a share's end, so that a thread which starts late or is preempted holds up little.
   const std::int64_t least = std::max<std::int64_t>(kBytesPerThread / 2 / std::max<std::int64_t>(item_bytes, 1), 1);
-  std::atomic<std::int64_t> next = 0;
-  const auto work = [&](int /*thread*/) {
-    std::int64_t begin = next.load();
-    while (begin < count) {
-      const std::int64_t end = std::min(begin + std::max((count - begin) / threads / 2, least), count);
-      if (!next.compare_exchange_weak(begin, end)) continue;
-      body(begin, end);
-      begin = next.load();
+  const int share_count = std::min(threads, kMostShares);
+  std::array<Share, kMostShares> shares;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  const auto start_of = [&](int i) { return count / share_count * i + std::min<std::int64_t>(i, count % share_count); };
+  for (int i = 0; i < share_count; ++i) shares[i] = {start_of(i), start_of(i + 1)};
+  const auto work = [&](int thread) {
+    for (int i = 0; i < share_count; ++i) {
+      Share& share = shares[(thread + i) % share_count];
+      const std::atomic_ref next(share.next);
+      for (std::int64_t begin = next.load(); begin < share.end;) {
+        const std::int64_t end = std::min(begin + std::max((share.end - begin) / 3, least), share.end);
+        if (!next.compare_exchange_weak(begin, end)) continue;
+        body(begin, end);
+        begin = next.load();
+      }
     }
   };
   pool().started = true;
