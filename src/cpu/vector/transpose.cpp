@@ -1,5 +1,9 @@
 #include "cpu/vector/transpose.hpp"
 
+#include <array>
+
+#include "cpu/vector/shuffle_network.hpp"
+
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
@@ -115,6 +119,56 @@ void interleave(Plane<const T> from, int lines, int count, Plane<T> to) {
   });
 }
 
+// `lines` short lines without gaps between them become kCount long ones, or the reverse.
+template <class T, int kCount, bool kToLong>
+void transpose_dense(Plane<const T> from, int lines, Plane<T> to) {
+  using Network = ShuffleNetwork<T, kCount>;
+  cover(lines, Network::kWidth, [&](int line) SUMEXP_INLINE_LAMBDA {
+    const auto in_short = [&](auto plane) {
+      return [=](int i) SUMEXP_INLINE_LAMBDA { return plane.data + std::int64_t{line} * kCount + i * Network::kWidth; };
+    };
+    const auto in_long = [&](auto plane) { return [=](int i) SUMEXP_INLINE_LAMBDA { return plane.line(i) + line; }; };
+    Network network;
+    kToLong ? network.load(in_short(from)) : network.load(in_long(from));
+    network.template transpose<kToLong>();
+    kToLong ? network.store(in_long(to)) : network.store(in_short(to));
+  });
+}
+
+// Without AVX-512, stacks of squares are faster wherever a line fills a square's side.
+template <class T>
+constexpr int kLongestDense = SUMEXP_HAS_AVX512 && sizeof(T) > 1 ? 24 : std::min(kSide<T> - 1, 8);
+template <class T>
+constexpr int kShortestDense = SUMEXP_HAS_AVX512 && sizeof(T) > 1 ? 2 : 4;
+
+// Returns false, having done nothing, if there is no network for the shape.
+template <class T, bool kToLong>
+bool try_dense(Plane<const T> from, int lines, int count, Plane<T> to) {
+  constexpr int kSizes = std::max(kLongestDense<T> - kShortestDense<T> + 1, 0);
+  static constexpr auto kNetworks = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return std::array<void (*)(Plane<const T>, int, Plane<T>), kSizes>{
+        transpose_dense<T, kShortestDense<T> + kIndex, kToLong>...};
+  }(std::make_integer_sequence<int, kSizes>());
+  const bool is_dense = (kToLong ? from.pitch : to.pitch) == count;
+  if (!is_dense || count < kShortestDense<T> || count > kLongestDense<T> || lines < ShuffleNetwork<T, 1>::kWidth)
+    return false;
+  kNetworks[count - kShortestDense<T>](from, lines, to);
+  return true;
+}
+
+// Squares a whole vector wide touch each cache line once, which matters where lines evict each other.
+template <class T>
+void transpose_whole_squares(Plane<const T> from, int lines, int count, Plane<T> to) {
+  cover(count, kLanes<T>, [&](int index) SUMEXP_INLINE_LAMBDA {
+    cover(lines, kLanes<T>, [&](int line) SUMEXP_INLINE_LAMBDA {
+      ShuffleNetwork<T, kLanes<T>> network;
+      network.load([&](int i) SUMEXP_INLINE_LAMBDA { return from.line(line + i) + index; });
+      network.template transpose<true>();
+      network.store([&](int i) SUMEXP_INLINE_LAMBDA { return to.line(index + i) + line; });
+    });
+  });
+}
+
 #endif
 
 }  // namespace
@@ -122,6 +176,10 @@ void interleave(Plane<const T> from, int lines, int count, Plane<T> to) {
 template <class T>
 void transpose(Plane<const T> from, int lines, int count, Plane<T> to) {
 #if HWY_TARGET != HWY_SCALAR
+  if (try_dense<T, true>(from, lines, count, to) || try_dense<T, false>(from, count, lines, to)) return;
+  if constexpr (SUMEXP_HAS_AVX512 && sizeof(T) >= sizeof(float)) {
+    if (std::min(lines, count) >= kLanes<T>) return transpose_whole_squares(from, lines, count, to);
+  }
   if (lines >= std::max(count, kLanes<T>)) {
     if ((count == 2 || count == 3) && from.pitch == count) return deinterleave(from, lines, count, to);
     if (count >= kSide<T>) return gather_lines(from, lines, count, to);
