@@ -97,7 +97,7 @@ Extent sheet_extent(const MapProblem& problem, bool is_crossed, int widest) {
   // A plain transposition needs no scratch memory, and gains from long runs on both sides.
   if (is_crossed && problem.copies_bits() && problem.operands[1].strides[1] == 1 &&
       std::min(problem.shape[0], problem.shape[1]) >= 64) {
-    return {even_part(problem.shape[0], 256), even_part(problem.shape[1], 1024 / widest)};
+    return {even_part(problem.shape[0], 128), even_part(problem.shape[1], 1024 / widest)};
   }
   const int elements = kSheetBytes / (problem.op ? std::max(widest, 4) : widest);
   const int height = is_crossed ? static_cast<int>(std::min<std::int64_t>(problem.shape[1], 64)) : 1;

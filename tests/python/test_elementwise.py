@@ -87,6 +87,27 @@ def test_numbers_promote_as_in_numpy(device, name):
             np.testing.assert_allclose(got, expected, rtol=ulps)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_power_of_floats(device, dtype):
+    special = [0.0, 1.0, 2.0, 3.0, 0.5, 7.25, 1e-42, 1e-20, 2.0**24 - 1, 1e30]
+    finite = np.array([*special, *np.random.default_rng(0).lognormal(0, 2, 54)], dtype)
+    for values in (finite[1:], finite, np.array([*finite, np.inf, np.nan], dtype)):
+        exponents = np.concatenate([values, -values])
+        bases = np.array([0.0, -0.0, *exponents], dtype)
+        for a, b in ((bases, exponents[:, None]), (bases[:, None], exponents)):
+            got = sx.to_numpy(sx.power(*(sx.from_numpy(x).to_device(device) for x in (a, b))))
+            expected = np.power(a.astype(np.longdouble), b).astype(dtype)
+            limits = np.finfo(dtype)
+            ulps = 2 if device == "cpu" else 4
+            np.testing.assert_allclose(got, expected, rtol=ulps * limits.eps, atol=ulps * limits.smallest_subnormal)
+            assert np.array_equal(np.signbit(got) & ~np.isnan(got), np.signbit(expected) & ~np.isnan(expected))
+
+
+def test_whole_powers_are_exact_on_the_cpu():
+    bases = np.arange(-200, 200, dtype=np.float32)
+    assert np.array_equal(sx.power(bases, 3), bases * bases * bases)
+
+
 def test_every_pair_of_dtypes_promotes_as_in_numpy():
     for a, b in itertools.product(NUMPY_DTYPES, repeat=2):
         assert sx.add(np.ones(1, a), np.ones(1, b)).dtype == np.promote_types(a, b)

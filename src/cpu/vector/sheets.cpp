@@ -1,7 +1,9 @@
 // Built with -O3: the compiler vectorizes the plain loops here.
 #include <cstring>
 
+#include "cpu/memory.hpp"
 #include "cpu/sheet.hpp"
+#include "cpu/vector/power.hpp"
 #include "cpu/vector/stored.hpp"
 #include "cpu/vector/transpose.hpp"
 #include "ops/binary.hpp"
@@ -9,14 +11,36 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
+// The processor's own prefetching starts anew on each page, and does not follow many lines at once.
+template <int kLocality = 3>
+SUMEXP_INLINE void fetch_beyond(const void* address, std::uintptr_t bytes = 4096) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(address) + bytes), 0, kLocality);
+}
+
+// Calls `body(start, count)` for spans of `step` that cover [0, size). The last takes what would be left over.
+template <class Body>
+SUMEXP_INLINE void for_each_span(int size, int step, Body body) {
+  for (int start = 0, count = 0; start < size; start += count) {
+    count = size - start < 2 * step ? size - start : step;
+    body(start, count);
+  }
+}
+
 // In strips one cache line of the source wide. With more lines open, those a power of two apart evict each other.
 template <class T>
 void transpose_sheet(const Sheet& from, const Sheet& to, Extent extent) {
-  const int strip = extent.x < 16 ? extent.y : static_cast<int>(64 / sizeof(T));
-  for (int y = 0, count = 0; y < extent.y; y += count) {
-    count = extent.y - y < 2 * strip ? extent.y - y : strip;
-    transpose<T>({from.line<const T>(0) + y, from.x_stride}, extent.x, count, {to.line<T>(y), to.y_stride});
-  }
+  constexpr int kStrip = kCacheLine / sizeof(T);
+  const Plane<const T> source{from.line<const T>(0), from.x_stride};
+  const Plane<T> destination{to.line<T>(0), to.y_stride};
+  const bool is_source_short = from.x_stride == extent.y && extent.y < 2 * kStrip;
+  if (extent.x <= 24 || is_source_short) return transpose(source, extent.x, extent.y, destination);
+  for_each_span(extent.y, kStrip, [&](int y, int height) {
+    for_each_span(extent.x, std::max(kStrip, 32), [&](int x, int width) {
+      for (int i = x; i < x + width; ++i) fetch_beyond<2>(source.line(i) + y, 2 * kCacheLine);
+      transpose<T>({source.line(x) + y, source.pitch}, width, height, {destination.line(y) + x, destination.pitch});
+    });
+  });
 }
 
 template <class T>
@@ -75,8 +99,22 @@ void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent ext
     const C* second = b.line<const C>(y);
     const C repeated = *second;
     auto* results = out.line<Result>(y);
+    const auto apply = [&](int begin, int count) SUMEXP_INLINE_LAMBDA {
 #pragma GCC ivdep  // the result is apart from the inputs, or exactly one of them
-    for (int x = 0; x < extent.x; ++x) results[x] = ops::apply<kOp>(first[x], kRepeatsB ? repeated : second[x]);
+      for (int x = begin; x < begin + count; ++x)
+        results[x] = ops::apply<kOp>(first[x], kRepeatsB ? repeated : second[x]);
+    };
+    int x = 0;
+    if constexpr (kOp == BinaryOp::power && std::is_floating_point_v<C>) {
+      x = raise_to_powers<kRepeatsB>(first, second, results, extent.x);
+    } else {
+      for (constexpr int kLine = kCacheLine / sizeof(C); x + kLine <= extent.x; x += kLine) {
+        fetch_beyond(first + x);
+        if (!kRepeatsB) fetch_beyond(second + x);
+        apply(x, kLine);
+      }
+    }
+    apply(x, extent.x - x);
   }
 }
 
@@ -93,6 +131,8 @@ void apply_to_halves(const Sheet& a, const Sheet& b, const Sheet& out, Extent ex
     int x = 0;
     if constexpr (kConvertsInRegisters<float, Half>) {
       for (; x + kCount <= extent.x; x += kCount) {
+        fetch_beyond(first + x);
+        if (!repeats_b) fetch_beyond(second + x);
         const Vector<float> other = repeats_b ? Vector<float>(repeated) : load_as_vector<float>(second + x);
         store_as(ops::arithmetic<kOp>(load_as_vector<float>(first + x), other), results + x);
       }
