@@ -16,7 +16,7 @@ namespace {
 
 template <class T, class Gemm>
 void call(Gemm gemm, const Product& product) {
-  const auto& [m, n, k, a, b, out, epilogue] = product;
+  const auto& [m, n, k, a, b, out, epilogue, panel] = product;
   const auto layout_of = [](const Sheet& sheet, int rows, int columns) {
     return blas_layout(rows, columns, sheet.y_stride, sheet.x_stride).value();
   };

@@ -12,14 +12,15 @@
 namespace sumexp::host {
 namespace {
 
-enum class Kernel : std::uint8_t { rows, dots, blas };
+enum class Kernel : std::uint8_t { rows, dots, blas, pairs };
 
 constexpr int kMostSkinnyRows = 16;
 
 // The result is cut into tiles, each summed by one thread, a slice of the inner dimension at a time.
 struct Tiles {
   Kernel kernel = Kernel::blas;
-  DType dtype = DType::float32;  // of the sums
+  DType dtype = DType::float32;   // of the sums
+  DType staged = DType::float32;  // of inputs in scratch memory
   int m = 0;
   int n = 0;
   int k = 0;
@@ -40,11 +41,12 @@ Kernel choose_kernel(MatmulProblem& problem) {
     return has_dense_columns ? Kernel::dots : Kernel::rows;
   }
   if (problem.out.column_stride != 1 && problem.out.row_stride == 1) problem = problem.transposed();
-  return Kernel::blas;
+  const bool has_pairs = problem.a.dtype == DType::bfloat16 && SUMEXP_FOR_TARGET(pair_multiplier)() != nullptr;
+  return has_pairs ? Kernel::pairs : Kernel::blas;
 }
 
-int even_part(std::int64_t size, std::int64_t most) {
-  return static_cast<int>(std::min(size, round_up<std::int64_t>(ceil_div(size, ceil_div(size, most)), 32)));
+int even_part(std::int64_t size, std::int64_t most, std::int64_t multiple = 32) {
+  return static_cast<int>(std::min(size, round_up<std::int64_t>(ceil_div(size, ceil_div(size, most)), multiple)));
 }
 
 // The time that a product takes, as the bytes that a copy moves in that time.
@@ -57,6 +59,7 @@ std::int64_t cost_of(std::int64_t m, std::int64_t n, std::int64_t k, DType dtype
 Tiles cut_into_tiles(const MatmulProblem& problem, Kernel kernel) {
   const auto& [m, n, k, batch, a, b, out, epilogue] = problem;
   Tiles tiles{kernel, a.dtype == DType::float64 ? DType::float64 : DType::float32};
+  tiles.staged = kernel == Kernel::pairs ? a.dtype : tiles.dtype;
   const bool converts = a.dtype != tiles.dtype;
   tiles.stages_out = out.dtype != tiles.dtype || (out.column_stride != 1 && n > 1);
   if (kernel == Kernel::blas) {
@@ -67,6 +70,12 @@ Tiles cut_into_tiles(const MatmulProblem& problem, Kernel kernel) {
     tiles.m = even_part(m, stages ? 1024 : 4096);
     tiles.n = even_part(n, stages ? 1024 : 4096);
     tiles.k = even_part(k, stages ? 384 : 1 << 30);
+  } else if (kernel == Kernel::pairs) {
+    tiles.stages_a = a.column_stride != 1;
+    tiles.stages_b = b.column_stride != 1;
+    tiles.m = even_part(m, 512);
+    tiles.n = even_part(n, 512, kPanelColumns);
+    tiles.k = even_part(k, 2048);
   } else {
     tiles.stages_a = converts || (kernel == Kernel::dots && a.column_stride != 1);
     tiles.stages_b = kernel == Kernel::rows && b.column_stride != 1 && n > 1;
@@ -87,23 +96,31 @@ Tiles cut_into_tiles(const MatmulProblem& problem, Kernel kernel) {
   return tiles;
 }
 
+Multiply multiplier_of(Kernel kernel) {
+  switch (kernel) {
+    case Kernel::rows: return SUMEXP_FOR_TARGET(multiply_by_rows);
+    case Kernel::dots: return SUMEXP_FOR_TARGET(multiply_by_dots);
+    case Kernel::pairs: return SUMEXP_FOR_TARGET(pair_multiplier)();
+    default: return multiply_with_blas;
+  }
+}
+
 // Multiplies one thread's tiles.
 class Worker {
  public:
   Worker(const MatmulProblem& problem, const Tiles& tiles)
-      : problem_(problem),
-        tiles_(tiles),
-        multiply_(tiles.kernel == Kernel::rows   ? SUMEXP_FOR_TARGET(multiply_by_rows)
-                  : tiles.kernel == Kernel::dots ? SUMEXP_FOR_TARGET(multiply_by_dots)
-                                                 : multiply_with_blas) {
+      : problem_(problem), tiles_(tiles), multiply_(multiplier_of(tiles.kernel)) {
     const auto bytes = [&](bool is_staged, std::size_t rows, std::size_t columns) {
       return is_staged ? round_up(rows * columns * size_of(tiles.dtype), kCacheLine) : 0;
     };
     const std::size_t a_bytes = bytes(tiles.stages_a, tiles.m, tiles.k);
     const std::size_t b_bytes = bytes(tiles.stages_b, tiles.k, tiles.n);
-    a_ = thread_scratch(a_bytes + b_bytes + bytes(tiles.stages_out, tiles.m, tiles.n));
+    const std::size_t out_bytes = bytes(tiles.stages_out, tiles.m, tiles.n);
+    const std::size_t panel_bytes = bytes(tiles.kernel == Kernel::pairs, ceil_div(tiles.k, 2), kPanelColumns);
+    a_ = thread_scratch(a_bytes + b_bytes + out_bytes + panel_bytes);
     b_ = a_ + a_bytes;
     out_ = b_ + b_bytes;
+    panel_ = reinterpret_cast<float*>(out_ + out_bytes);
   }
 
   void multiply(const Dims& index, std::int64_t row, std::int64_t column) const {
@@ -121,7 +138,7 @@ class Worker {
       const Sheet a = sheet_of(problem_.a).from(first, row);
       const Sheet b = sheet_of(problem_.b).from(column, first);
       multiply_({m, n, k, tiles_.stages_a ? stage(a, {k, m}, a_) : a, tiles_.stages_b ? stage(b, {n, k}, b_) : b, sums,
-                 epilogue});
+                 epilogue, panel_});
       epilogue.accumulates = true;
     }
     if (tiles_.stages_out) copy_sheet(sums, out, {n, m});
@@ -133,17 +150,18 @@ class Worker {
     if (tiles_.kernel == Kernel::blas && sheet.y_stride == 1 && sheet.x_stride != 1) {
       return stage(sheet.transposed(), {extent.y, extent.x}, scratch).transposed();
     }
-    const Sheet staged = dense_sheet(scratch, tiles_.dtype, extent);
+    const Sheet staged = dense_sheet(scratch, tiles_.staged, extent);
     copy_sheet(sheet, staged, extent);
     return staged;
   }
 
   const MatmulProblem& problem_;
   const Tiles& tiles_;
-  void (*multiply_)(const Product&);
+  Multiply multiply_;
   std::byte* a_;
   std::byte* b_;
   std::byte* out_;
+  float* panel_;
 };
 
 }  // namespace
@@ -152,7 +170,7 @@ void run_matmul(const MatmulProblem& given, const Context& context) {
   MatmulProblem problem = given;
   const Kernel kernel = choose_kernel(problem);
   const Tiles tiles = cut_into_tiles(problem, kernel);
-  static constexpr std::array kNames = {"sums of rows", "dot products", "BLAS"};
+  static constexpr std::array kNames = {"sums of rows", "dot products", "BLAS", "bfloat16 pairs"};
   if (explains(context, "matmul on cpu: ", problem, ", ", kNames.at(static_cast<int>(tiles.kernel)), " in tiles of ",
                tiles.m, " x ", tiles.n)) {
     return;

@@ -6,15 +6,20 @@
 // The kernels that multiply one pair of sheets on the calling thread. In each sheet, x counts columns and y rows.
 namespace sumexp::host {
 
+inline constexpr int kPanelColumns = 64;
+
 struct Product {
   int m;
   int n;
   int k;
-  Sheet a;    // float32 or float64
+  Sheet a;    // float32 or float64, but for pairs
   Sheet b;    // the same, or halves for our own kernels
-  Sheet out;  // as `a`, with an x_stride of 1
+  Sheet out;  // float32 or float64, with an x_stride of 1
   Epilogue epilogue;
+  float* panel;  // for pairs: scratch memory with kPanelColumns values for each two of k
 };
+
+using Multiply = void (*)(const Product& product);
 
 // All sheets have layouts that BLAS takes.
 void multiply_with_blas(const Product& product);
@@ -28,13 +33,15 @@ class SerialBlas {
   ~SerialBlas();
 };
 
-// These read b once where it lies, which BLAS would first pack. They take no scale.
 // clang-format off
 SUMEXP_DECLARE_FOR_TARGETS(
+    // The first two read b once where it lies, which BLAS would first pack. They take no scale.
     // Adds up multiples of b's rows, which are contiguous.
     void multiply_by_rows(const Product& product);
     // Takes dot products of a's rows and b's columns, which are contiguous.
-    void multiply_by_dots(const Product& product);)
+    void multiply_by_dots(const Product& product);
+    // For bfloat16 sheets with an x_stride of 1. Null unless the processor multiplies pairs of them.
+    Multiply pair_multiplier();)
 // clang-format on
 
 }  // namespace sumexp::host
