@@ -21,8 +21,9 @@ set_property(GLOBAL PROPERTY SUMEXP_CPU_TARGETS ${cpu_targets})
 file(GLOB vector_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/vector/*.cpp)
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/vector/sheets.cpp ${CMAKE_CURRENT_LIST_DIR}/vector/scores.cpp
   PROPERTIES COMPILE_OPTIONS -O3)
-# In a sanitized build these checks keep every local struct of vectors in memory, and the file takes 20 times as long.
-set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/vector/kernels.cpp PROPERTIES COMPILE_OPTIONS
+# In a sanitized build these checks keep every local struct of vectors in memory, and the files take 20 times as long.
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/vector/fold_kernels.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/vector/emit_kernels.cpp PROPERTIES COMPILE_OPTIONS
   "-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow,bool;-fno-sanitize-address-use-after-scope")
 foreach(name IN LISTS cpu_targets)
   add_library(sumexp_${name} OBJECT ${vector_sources})

@@ -12,12 +12,16 @@
 namespace sumexp::host {
 namespace {
 
-constexpr std::int64_t kTileBytes = 16 << 10;       // of one operand, so that a tile's passes stay in the first cache
+constexpr std::int64_t kTileBytes = 16 << 10;       // of all inputs, so that a tile's passes stay in the first cache
 constexpr std::int64_t kResidentBytes = 256 << 10;  // up to here whole rows stay in the second, and keep their weights
+constexpr std::int64_t kPieceBytes = 32 << 10;      // of longer rows, which pays for a merge
+constexpr std::int64_t kCachedBytes = 2 << 20;      // of work a thread, which a second pass still finds nearby
 constexpr std::int64_t kRunBytes = 1024;            // of neighbouring rows, below which strided reads waste bandwidth
-constexpr std::int64_t kMostRows = 512;
-constexpr std::int64_t kPieceBytes = 32 << 10;  // of longer rows, which pays for a merge
-constexpr std::int64_t kListPlaces = 128;       // a lane, up to which top-k keeps sorted lists
+constexpr std::int64_t kWholeRunBytes = 4096;       // of neighbouring rows, up to which a piece takes them all
+constexpr std::int64_t kCrossedRows = 32;           // where only some operands have their rows side by side
+constexpr std::int64_t kFewestPlaces = 16;          // of a piece
+constexpr std::int64_t kMostRows = 1024;
+constexpr std::int64_t kListPlaces = 128;  // a lane, up to which top-k keeps sorted lists
 constexpr std::int64_t kMostListEntries = 128;
 constexpr std::int64_t kMostStepsAcross = 4096;  // what three levels of running sums hold
 
@@ -33,42 +37,62 @@ int choose_run_dim(const RowProblem& problem, std::int64_t lanes) {
   return best;
 }
 
-bool rows_lie_side_by_side(const RowProblem& problem, int dim) {
-  const RowOperand& lead = problem.lead();
-  return !problem.rows.empty() && lead.strides[dim] != 0 && std::abs(lead.strides[dim]) < std::abs(lead.axis_stride);
+bool rows_lie_side_by_side(const RowOperand& operand, int dim) {
+  return operand.strides[dim] != 0 && std::abs(operand.strides[dim]) < std::abs(operand.axis_stride);
 }
 
 bool prefers_along(const RowProblem& problem, int dim, std::int64_t lanes) {
   const std::int64_t rows = run_length(problem, dim);
   if (rows < lanes && problem.width > rows) return true;
-  return !rows_lie_side_by_side(problem, dim) && problem.width >= std::max<std::int64_t>(4 * lanes, 16);
+  // A backward pass would have three operands to transpose, and has no peaks to find.
+  const std::int64_t least_width = is_backward(problem.op) ? 2 * lanes : 4 * lanes;
+  return !rows_lie_side_by_side(problem.lead(), dim) && problem.width >= std::max<std::int64_t>(least_width, 16);
 }
 
 // These do so little arithmetic that a separate pass to convert would double their time.
-bool is_backward_in_halves(const RowProblem& problem) {
+bool is_backward_in_halves(const RowProblem& problem, const Tiling& tiling) {
   const RowOperand& out = problem[kOut];
   const auto is_like_out = [&](Slot slot) {
-    return problem[slot].dtype == out.dtype && problem[slot].axis_stride == 1;
+    const RowOperand& operand = problem[slot];
+    return operand.dtype == out.dtype && (tiling.along ? operand.axis_stride : operand.strides[tiling.run_dim]) == 1;
   };
-  return (problem.op == RowOp::softmax_backward || problem.op == RowOp::log_softmax_backward) && out &&
-         size_of(out.dtype) == 2 && is_like_out(kFirst) && is_like_out(kSecond) && is_like_out(kOut);
+  return is_backward(problem.op) && out && size_of(out.dtype) == 2 && is_like_out(kFirst) && is_like_out(kSecond) &&
+         is_like_out(kOut);
 }
 
-Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, const PlanHints& hints) {
+int inputs_of(const RowProblem& problem) {
+  int count = 0;
+  for (const Slot slot : {kScores, kFirst, kSecond, kBias}) count += problem[slot] ? 1 : 0;
+  return std::max(count, 1);
+}
+
+// Of a block, so that it reads whole cache lines of every operand.
+std::int64_t fewest_rows(const RowProblem& problem, int dim, std::int64_t otherwise) {
+  if (rows_lie_side_by_side(problem.lead(), dim)) return kRunBytes / size_of(problem.accumulator);
+  const auto is_crossed = [&](const RowOperand& operand) { return rows_lie_side_by_side(operand, dim); };
+  return std::any_of(problem.operands.begin(), problem.operands.begin() + kPlaceSlots, is_crossed) ? kCrossedRows
+                                                                                                   : otherwise;
+}
+
+Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, const PlanHints& hints,
+           std::int64_t most_rows = kMostRows) {
   const std::int64_t size = size_of(problem.accumulator);
   const std::int64_t width = std::max<std::int64_t>(problem.width, 1);
   const std::int64_t run = run_length(problem, dim);
-  const std::int64_t least_rows = std::min(run, rows_lie_side_by_side(problem, dim) ? kRunBytes / size
-                                                : along                             ? 1
-                                                                                    : lanes);
+  std::int64_t least_rows = std::min(run, fewest_rows(problem, dim, along ? 1 : lanes));
   const bool is_resident = problem[kOut] && !problem[kStatesIn] && width * least_rows * size <= kResidentBytes;
-  std::int64_t places = is_resident ? width : round_up(ceil_div(kPieceBytes / size, least_rows), lanes);
+  // A piece of all neighbouring rows may be one stretch of memory, which is read fastest.
+  const bool is_side_by_side = !along && rows_lie_side_by_side(problem.lead(), dim);
+  if (!is_resident && is_side_by_side && run * size <= kWholeRunBytes) least_rows = run;
+  least_rows = std::min(least_rows, most_rows);
+  std::int64_t places = is_resident ? width : round_up(ceil_div(kPieceBytes / size, least_rows), kFewestPlaces);
   if (hints.parts > 1) places = std::min(places, ceil_div(width, std::int64_t{hints.parts}));
   places = std::min({places, width, along ? width : kMostStepsAcross});
 
-  std::int64_t rows = std::max(kTileBytes / size / places, least_rows);
+  std::int64_t rows = std::max(kTileBytes / inputs_of(problem) / size / places, least_rows);
+  if (!along && rows > 4 * lanes && rows < run) rows -= rows % (4 * lanes);  // whole batches
   if (hints.rows > 0) rows = std::min(std::int64_t{hints.rows}, std::max(rows, lanes));
-  rows = std::min({along ? rows : round_up(rows, lanes), kMostRows, run});
+  rows = std::min({along ? rows : round_up(rows, lanes), most_rows, run});
   return {.along = along,
           .run_dim = dim,
           .rows = static_cast<int>(rows),
@@ -87,7 +111,7 @@ Tiling tile_rows(const RowProblem& problem, VectorUnit unit, const PlanHints& hi
   const int dim = choose_run_dim(problem, lanes);
   Tiling tiling =
       cut(problem, dim, hints.lanes > 0 ? hints.lanes > 1 : prefers_along(problem, dim, lanes), lanes, hints);
-  if (tiling.along && unit.converts_halves && is_backward_in_halves(problem)) tiling.stored = problem[kOut].dtype;
+  if (unit.converts_halves && is_backward_in_halves(problem, tiling)) tiling.stored = problem[kOut].dtype;
   return tiling;
 }
 
@@ -97,17 +121,25 @@ Tiling tile_selection(const RowProblem& problem, std::int64_t k, VectorUnit unit
   // Sorted lists cost k steps a place, where a shortlist costs a few sorts a row.
   const bool lists_fit = k <= kMostListEntries && problem.width <= std::numeric_limits<std::int32_t>::max();
   const bool lists_pay = 2 * run_length(problem, dim) >= lanes &&
-                         (problem.width <= kListPlaces * lanes || rows_lie_side_by_side(problem, dim));
-  return cut(problem, dim, !lists_fit || (hints.lanes > 0 ? hints.lanes > 1 : !lists_pay), lanes, hints);
+                         (problem.width <= kListPlaces * lanes || rows_lie_side_by_side(problem.lead(), dim));
+  const bool along = !lists_fit || (hints.lanes > 0 ? hints.lanes > 1 : !lists_pay);
+  // Threads do not share a block's sorted lists, so there have to be several blocks.
+  const std::int64_t wide = kRunBytes / size_of(problem.accumulator);
+  const bool has_many_rows = problem.rows.product() > std::min(wide, run_length(problem, dim));
+  return cut(problem, dim, along, lanes, hints, along ? kMostRows : has_many_rows ? wide : wide / 4);
 }
 
-std::int64_t pieces_per_part(const Tiling& tiling) {
-  if (tiling.pieces == 1) return 1;
-  const std::int64_t threads = threads_for(tiling.blocks * tiling.pieces * tiling.tile_bytes);
+Sharing share_rows(const Tiling& tiling, int parts_per_thread) {
+  if (tiling.pieces == 1) return {1, 1};
+  const std::int64_t block_bytes = tiling.pieces * tiling.tile_bytes;
+  const std::int64_t threads = threads_for(tiling.blocks * block_bytes);
   const bool is_even = tiling.blocks >= 4 * threads || tiling.blocks % threads == 0;
-  if (is_even && tiling.forced_parts == 0) return tiling.pieces;
-  const std::int64_t parts = tiling.forced_parts > 0 ? tiling.forced_parts : ceil_div(8 * threads, tiling.blocks);
-  return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(ceil_div(tiling.pieces, parts))));
+  if (is_even && tiling.forced_parts == 0) return {tiling.pieces, 1};
+  const std::int64_t blocks = std::clamp<std::int64_t>(threads * kCachedBytes / block_bytes, 1, tiling.blocks);
+  const std::int64_t parts =
+      tiling.forced_parts > 0 ? tiling.forced_parts : ceil_div(parts_per_thread * threads, blocks);
+  return {static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(ceil_div(tiling.pieces, parts)))),
+          blocks};
 }
 
 std::string describe(const RowProblem& problem, const Tiling& tiling) {

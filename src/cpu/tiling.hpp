@@ -27,13 +27,20 @@ struct Tiling {
   DType stored = DType::float32;  // in which kernels read kFirst and kSecond and write kOut; mostly the accumulator
 };
 
+constexpr bool is_backward(RowOp op) { return op == RowOp::softmax_backward || op == RowOp::log_softmax_backward; }
+
 // The hints are for tests. `lanes` of 1 asks for vectors across rows and more for vectors along them, `rows` gives the
 // rows of a block, and `parts` the pieces of a row, which the split strategy shares among threads.
 Tiling tile_rows(const RowProblem& problem, VectorUnit unit, const PlanHints& hints);
 Tiling tile_selection(const RowProblem& problem, std::int64_t k, VectorUnit unit, const PlanHints& hints);
 
-// How many pieces of a block one thread takes: all of them, or a power of two if blocks are too few to share evenly.
-std::int64_t pieces_per_part(const Tiling& tiling);
+// How threads share a tiling. Unlike that, it depends on their number.
+struct Sharing {
+  std::int64_t pieces;  // that a thread takes of a block: all, or a power of two if blocks are too few to share evenly
+  std::int64_t blocks;  // in that case, how many go through all their passes together
+};
+
+Sharing share_rows(const Tiling& tiling, int parts_per_thread = 8);
 
 std::string describe(const RowProblem& problem, const Tiling& tiling);
 

@@ -5,8 +5,9 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
-constexpr std::int64_t kMostScratchWeightBytes = 16 << 10;
-constexpr std::size_t kRoundStrideBytes = 1024;
+constexpr std::int64_t kLongRowBytes = 16 << 10;
+constexpr int kWritingAhead = 512;  // places
+constexpr std::int64_t kRoundStrideBytes = 1024;
 
 void* element(const Buffer& buffer, std::int64_t offset) {
   return static_cast<std::byte*>(buffer.data) + offset * size_of(buffer.dtype);
@@ -21,14 +22,20 @@ Block<T>::Block(const RowProblem& problem, const Tiling& tiling, int spare_field
   const bool may_hide = problem[kTarget] || problem.settings.empty_is_zero;
   Carver::carve([&](Carver& carver) {
     this->take_memory(carver);
+    unit_gains_ = carver.take<T>(row_pitch_);
     spare_fields_ = carver.take<T>(spare_fields * row_pitch_);
-    for (int slot = 0; slot < kPlaceSlots; ++slot) {
+    for (int slot = 0; slot < kOut; ++slot) {
       if (problem.operands[slot] || (slot == kMask && may_hide)) planes_[slot] = carver.take<T>(plane_size);
+    }
+    // Some operations are done with a place once they have weighed or emitted it, which saves a plane in the cache.
+    if (problem.op == RowOp::softmax || problem.op == RowOp::log_softmax) {
+      planes_[kOutPlane] = planes_[kScores];
+    } else if (problem[kOut]) {
+      planes_[kOutPlane] = is_backward(problem.op) ? planes_[kFirst] : carver.take<T>(plane_size);
     }
     if (problem[kOut] && problem.settings.softcap != 0) planes_[kSlopePlane] = carver.take<T>(plane_size);
     planes_[kSparePlane] = carver.take<T>(std::max(plane_size, spare_fields * row_pitch_));
   });
-  this->read_shared_values();
 }
 
 template <class T>
@@ -44,10 +51,9 @@ SUMEXP_INLINE bool Block<T>::is_used_in_place(Slot slot, const Patch& patch) con
   const bool is_stored = slot == kFirst || slot == kSecond || slot == kOut;
   if (patch.dtype != (is_stored ? tiling_.stored : dtype_of<T>) || patch.step != 1) return false;
   if (tiling_.along) return true;
-  // Lines a round number of bytes apart evict each other, so a tile that is read several times is worth a copy.
-  // Pieces are emitted into scratch, which leaves time to fetch their result.
-  const bool evict = patch.line_stride * sizeof(T) % kRoundStrideBytes == 0;
-  return patch.count % kLanes<T> == 0 && (tiling_.pieces > 1 ? slot != kOut : !evict);
+  // Lines a round number of bytes apart evict each other, and are written faster one after the other.
+  const bool evict = patch.line_stride * size_of(patch.dtype) % kRoundStrideBytes == 0;
+  return !(evict && slot == kOut && tiling_.pieces == 1 && patch.dtype == dtype_of<T>);
 }
 
 template <class T>
@@ -73,6 +79,9 @@ SUMEXP_INLINE Lookahead Block<T>::lookahead(Slot slot, std::int64_t offset) cons
   const bool side_by_side = row_bytes != 0 && std::abs(row_bytes) < std::abs(place_bytes);
   constexpr int kWidth = kLanes<T>;
   if (tiling_.along && !side_by_side) return {start, place_bytes * kWidth, 0, row_bytes};
+  if (!tiling_.along && side_by_side && place_bytes > 0 && row_bytes > 0 &&
+      place_bytes <= row_bytes * round_up(tile_.rows, kWidth))
+    return {start, place_bytes * kWidth / round_up(tile_.rows, kWidth), 0, 0};
   if (!tiling_.along && side_by_side)
     return {start, row_bytes * kWidth, row_bytes * round_up(tile_.rows, kWidth), place_bytes};
   // Vectors run against the operand's order, so each takes an equal share of the tile's span, unless that is sparse.
@@ -80,6 +89,17 @@ SUMEXP_INLINE Lookahead Block<T>::lookahead(Slot slot, std::int64_t offset) cons
   if (row_bytes <= place_bytes * (tile_.places + kWidth))
     return {start, row_bytes * kWidth / std::max(tile_.places, 1), 0, 0};
   return {start, place_bytes * kWidth, place_bytes * round_up(tile_.places, kWidth), row_bytes};
+}
+
+template <class T>
+SUMEXP_INLINE Lookahead Block<T>::next_tile_of(Slot slot) const {
+  const std::int64_t end = first_place_ + tile_.places;
+  return lookahead(slot, end == problem_.width ? tile_.rows * run_stride(slot) : end * problem_[slot].axis_stride);
+}
+
+template <class T>
+SUMEXP_INLINE Lookahead Block<T>::out_from(int place) const {
+  return lookahead(kOut, (first_place_ + place) * problem_[kOut].axis_stride);
 }
 
 template <class T>
@@ -93,21 +113,20 @@ void Block<T>::load_piece(std::int64_t piece) {
   tile_.first = load_operand(kFirst);
   tile_.second = load_operand(kSecond);
   tile_.keep = tile_.slope = {};
-  tile_.scored = false;
+  tile_.gains = tile_.inputs.line(0);
 
-  const std::int64_t end = first_place_ + tile_.places;
-  const auto next_tile_of = [&](Slot slot) SUMEXP_INLINE_LAMBDA {
-    return lookahead(slot, end == problem_.width ? tile_.rows * run_stride(slot) : end * problem_[slot].axis_stride);
-  };
-  const bool has_peaks =
-      problem_.op != RowOp::softmax_backward && problem_.op != RowOp::log_softmax_backward && problem_[kScores];
+  const bool has_peaks = !is_backward(problem_.op) && problem_[kScores];
   const Slot second = has_peaks ? kFirst : kSecond;
-  tile_.ahead = {next_tile_of(has_peaks ? kScores : kFirst), problem_[second] ? next_tile_of(second) : Lookahead(this),
-                 Lookahead(this)};
+  tile_.fold_ahead = {next_tile_of(has_peaks ? kScores : kFirst),
+                      problem_[second] ? next_tile_of(second) : Lookahead()};
+  tile_.weights = {};
+  tile_.weight_peaks = {};
 
   if (scoring.bias || scoring.mask || scoring.lengths) scoring.keep = plane(kMask);
   if (!scoring.keep && !scoring.capped) return;
+  if (scoring.bias || scoring.mask) scoring.ahead = next_tile_of(scoring.bias ? kBias : kMask);
   scoring.keys = plane(kScores);
+  scoring.gains = unit_gains_;
   scoring.slope = plane(kSlopePlane);
   apply_scores(tile_, scoring, tiling_.along);
 }
@@ -115,29 +134,42 @@ void Block<T>::load_piece(std::int64_t piece) {
 template <class T>
 void Block<T>::open_out() {
   const Patch patch = patch_of(kOut, tile_.places);
-  tile_.out =
-      is_used_in_place(kOut, patch) ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
-  tile_.ahead.output = lookahead(kOut, first_place_ * problem_[kOut].axis_stride);
+  const bool is_direct = is_used_in_place(kOut, patch);
+  tile_.out = is_direct ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
+  tile_.emit_ahead = {is_direct ? next_tile_of(kOut) : out_from(0), tile_.fold_ahead.first};
 }
 
 template <class T>
 void Block<T>::fold_before_emitting(bool keeps_weights) {
-  tile_.is_folded = true;
+  // The processor fetches a long row of the result by itself, and at a better time.
+  const bool is_long = tiling_.along && tile_.places * std::int64_t{sizeof(T)} > kLongRowBytes;
+  const bool is_direct = tile_.out.data != planes_[kOutPlane];
+  // The fold is the longer pass, so it takes the result, and leaves a second input to the emit.
+  tile_.emit_ahead = {std::exchange(tile_.fold_ahead.second, is_long && is_direct ? Lookahead() : out_from(0)), {}};
   if (!keeps_weights) return;
   tile_.weights = plane(kOutPlane);
   // Weights that outgrow the first cache go into `out` itself, which saves a plane in the second.
-  const bool is_large = tiling_.along && tile_.places * std::int64_t{sizeof(T)} > kMostScratchWeightBytes;
-  const auto is_out = [&](Plane<const T> other) { return other.data == tile_.out.data; };
-  if (!is_large || is_out(tile_.weights) || is_out(tile_.keys) || is_out(tile_.first)) return;
+  if (!is_long || !is_direct || tile_.out.data == tile_.keys.data || tile_.out.data == tile_.first.data) return;
   tile_.weights = tile_.out;
-  tile_.ahead.output = Lookahead(this);
+  tile_.fold_ahead.second = out_from(kWritingAhead);
 }
 
 template <class T>
-void Block<T>::keep_weights_in_out(const T* peaks) {
+bool Block<T>::writes_out_directly() const {
+  return is_used_in_place(kOut, patch_of(kOut, tiling_.places));
+}
+
+template <class T>
+void Block<T>::keep_weights_in_out() {
+  if (!tiling_.along) tile_.fold_ahead.second = next_tile_of(kOut);
+  tile_.weights = tile_.out;
+}
+
+template <class T>
+void Block<T>::take_weights_from_out(const T* peaks) {
   tile_.weights = tile_.out;
   tile_.weight_peaks = peaks;
-  tile_.ahead.output = Lookahead(this);
+  tile_.emit_ahead = {tiling_.along ? Lookahead() : next_tile_of(kOut), {}};
 }
 
 template <class T>

@@ -21,8 +21,11 @@ class Block : public BlockRows<T> {
   void close_out();
   // Says that the tile, with `out` open, is folded and then emitted, and whether weights pass from one to the other.
   void fold_before_emitting(bool keeps_weights);
-  // For rows of several pieces, which leave their weights in the open `out`. To emit, pass the piece's own `peaks`.
-  void keep_weights_in_out(const T* peaks = nullptr);
+  // Rows of several pieces may leave their weights in the open `out`, if the block writes that directly.
+  [[nodiscard]] bool writes_out_directly() const;
+  void keep_weights_in_out();
+  // `peaks` are those that the piece's fold left.
+  void take_weights_from_out(const T* peaks);
 
   // Several values of each row, from its element `first` on: the fields of a state, or results along the axis.
   void load_fields(Slot slot, std::int64_t first, int fields, Plane<T> to);
@@ -42,9 +45,12 @@ class Block : public BlockRows<T> {
   [[nodiscard]] Plane<const T> load_operand(Slot slot) const;
   // Over a tile of an operand, which starts `offset` elements after the block does.
   [[nodiscard]] Lookahead lookahead(Slot slot, std::int64_t offset) const;
+  [[nodiscard]] Lookahead next_tile_of(Slot slot) const;
+  [[nodiscard]] Lookahead out_from(int place) const;
 
   std::int64_t pitch_;
   std::array<T*, kPlanes> planes_{};
+  T* unit_gains_ = nullptr;
   T* spare_fields_ = nullptr;
 };
 

@@ -34,10 +34,14 @@ BlockRows<T>::BlockRows(const RowProblem& problem, const Tiling& tiling)
       tiling_(tiling),
       row_pitch_(padded<T>(tiling.rows)),
       constants_(ops::constants_for<T>(problem)),
-      rows_differ_(problem.settings.causal) {
+      rows_differ_(problem[kTarget]),
+      runs_differ_(problem.settings.causal) {
   constants_.factor = ops::divided_factor(constants_.factor, problem.settings);
   tile_.constants = &constants_;
-  for (int slot = kTemperature; slot <= kSecondUpstream; ++slot) rows_differ_ |= bool(problem.operands[slot]);
+  for (int slot = kTemperature; slot <= kSecondUpstream; ++slot) {
+    rows_differ_ |= run_stride(static_cast<Slot>(slot)) != 0;
+    runs_differ_ |= bool(problem.operands[slot]);
+  }
 }
 
 template <class T>
@@ -51,7 +55,6 @@ void BlockRows<T>::take_memory(Carver& carver) {
 
 template <class T>
 void BlockRows<T>::read_shared_values() {
-  if (rows_differ_) return;
   read_rows(1);
   targets_[0] = -1;
   const auto spread = [&](T* line) {
@@ -66,6 +69,7 @@ template <class T>
 void BlockRows<T>::move_to(std::int64_t block) {
   const std::int64_t run = problem_.rows.empty() ? 1 : problem_.rows[tiling_.run_dim];
   const bool follows = tiling_.run_dim == 0 && block == block_ + 1 && first_row_ + tiling_.rows < run;
+  const bool is_first = block_ < 0;
   block_ = block;
   if (follows) {
     first_row_ += tiling_.rows;
@@ -83,7 +87,11 @@ void BlockRows<T>::move_to(std::int64_t block) {
     }
   }
   tile_.rows = static_cast<int>(std::min<std::int64_t>(tiling_.rows, run - first_row_));
-  if (rows_differ_) read_rows(tile_.rows);
+  if (rows_differ_) {
+    read_rows(tile_.rows);
+  } else if (is_first || (runs_differ_ && !follows)) {
+    read_shared_values();
+  }
 }
 
 template <class T>

@@ -30,8 +30,6 @@ class BlockRows {
 
   [[nodiscard]] std::int64_t run_stride(Slot slot) const { return problem_[slot].strides[tiling_.run_dim]; }
   void take_memory(Carver& carver);
-  // Once it has memory.
-  void read_shared_values();
 
   // Sets the tile's places. Returns each row's length within them, if vectors run across rows and some are cut short.
   const T* clip_to_piece(std::int64_t piece);
@@ -47,9 +45,12 @@ class BlockRows {
 
  private:
   void read_rows(int count);
+  void read_shared_values();
 
   ops::Constants<T> constants_;
+  // In what is known of them before any place is read.
   bool rows_differ_;
+  bool runs_differ_;
   std::int64_t block_ = -2;
   std::int64_t first_row_ = 0;                  // within its run
   std::array<std::int64_t, kSlots> origins_{};  // of the run

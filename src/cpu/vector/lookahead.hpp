@@ -10,30 +10,25 @@ namespace sumexp::host::SUMEXP_TARGET {
 // arithmetic, so that the two overlap. The memory lies in runs, and need not be readable.
 class Lookahead {
  public:
+  // One that asks for nothing.
   Lookahead() = default;
-  // Stays at an address that is cached anyway, which costs less than a branch.
-  explicit Lookahead(const void* cached) : next_(reinterpret_cast<std::uintptr_t>(cached)) {}
-  // All in bytes. `run` is a multiple of `step`.
+  // All in bytes. A run that is not positive has no end.
   Lookahead(std::uintptr_t start, std::int64_t step, std::int64_t run, std::int64_t stride)
-      : next_(start), run_start_(start), step_(step), run_(run), stride_(stride) {}
+      : next_(start), run_start_(start), step_(step), run_(run > 0 ? run : ~std::uintptr_t{0}), stride_(stride) {}
 
   // Vectors along rows take one run a row. Across rows, they take one run after the other.
-  template <bool kAlong>
+  template <bool kAlong, int kVectors>
   SUMEXP_INLINE void advance() {
-    if constexpr (kAlong) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_));  // NOLINT(performance-no-int-to-ptr)
-      next_ += step_;
-    } else {
-      // Strided runs may share their sets in the first cache, so these go to the second.
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-      next_ += step_;
-      if (next_ == run_start_ + run_) start_next_run();
+    if (step_ == 0) return;
+    // Strided runs may share their sets in the first cache, so these go to the second.
+    constexpr int kLocality = kAlong ? 3 : 2;
+#pragma GCC unroll 4
+    for (int i = 0; i < kVectors; ++i) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + i * step_), 0, kLocality);
     }
-  }
-
-  // Asks at once for the next `count` vectors of a row.
-  SUMEXP_INLINE void rush(int count) {
-    for (; count > 0; --count) advance<true>();
+    next_ += kVectors * step_;
+    if (!kAlong && next_ - run_start_ >= run_) start_next_run();
   }
 
   SUMEXP_INLINE void start_next_run() { next_ = run_start_ += stride_; }
@@ -42,28 +37,26 @@ class Lookahead {
   std::uintptr_t next_ = 0;
   std::uintptr_t run_start_ = 0;
   std::int64_t step_ = 0;
-  std::int64_t run_ = 1;
+  std::uintptr_t run_ = 0;
   std::int64_t stride_ = 0;
 };
 
-// Of the next tile's input, and of this tile's output.
+// What one pass over a tile asks for. Memory is busy all the time only if every long pass has a share.
 struct Lookaheads {
-  Lookahead input;
-  Lookahead second_input;  // advanced only by operations that have one
-  Lookahead output;
+  Lookahead first;
+  Lookahead second;
 
-  template <bool kAlong>
+  template <bool kAlong, int kVectors>
   SUMEXP_INLINE void advance() {
-    input.advance<kAlong>();
-    output.advance<kAlong>();
+    first.advance<kAlong, kVectors>();
+    second.advance<kAlong, kVectors>();
   }
 
   template <bool kAlong>
   SUMEXP_INLINE void end_strip() {
     if constexpr (kAlong) {
-      input.start_next_run();
-      second_input.start_next_run();
-      output.start_next_run();
+      first.start_next_run();
+      second.start_next_run();
     }
   }
 };

@@ -2,13 +2,14 @@
 #include "cpu/memory.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/vector/entry_points.hpp"
-#include "cpu/vector/folder.hpp"
+#include "cpu/vector/parts.hpp"
 #include "cpu/vector/stored.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
-constexpr int kMostKeptPieces = 64;
+constexpr std::int64_t kMostKeptPieces = 1024;
+constexpr std::int64_t kMostKeptPeaks = 64 << 10;
 
 // The steps of a row operation, for the block that it has moved to.
 template <class T>
@@ -16,18 +17,18 @@ class Runner : public Folder<T> {
  public:
   Runner(const RowProblem& problem, const Tiling& tiling) : Folder<T>(problem, tiling), problem_(problem) {}
 
-  // Has a block of one long row leave its weights in `out`, and each piece's peak here.
-  void keep_piece_peaks(T* peaks) { piece_peaks_ = peaks; }
+  // Has the present block, if it can, leave its weights in `out`, and a line here with the peaks of each piece.
+  void keep_piece_peaks(Plane<T> peaks) { piece_peaks_ = peaks && this->writes_out_directly() ? peaks : Plane<T>{}; }
 
   void fold(std::int64_t begin, std::int64_t end) {
     this->merge_parts(end - begin, [&](std::int64_t index, Plane<T> states) {
       this->load_piece(begin + index);
-      if (piece_peaks_ != nullptr) {
+      if (piece_peaks_) {
         this->open_out();
         this->keep_weights_in_out();
       }
       this->kernels.fold(this->tile(), states);
-      if (piece_peaks_ != nullptr) piece_peaks_[begin + index] = states.data[0];
+      if (piece_peaks_) std::copy_n(states.data, this->tile().rows, piece_peaks_.line(begin + index));
     });
   }
 
@@ -68,7 +69,7 @@ class Runner : public Folder<T> {
     for (std::int64_t piece = begin; piece < end; ++piece) {
       this->load_piece(piece);
       this->open_out();
-      if (piece_peaks_ != nullptr) this->keep_weights_in_out(piece_peaks_ + piece);
+      if (piece_peaks_) this->take_weights_from_out(piece_peaks_.line(piece));
       this->kernels.emit(this->tile(), this->states(), finished());
       this->close_out();
     }
@@ -78,27 +79,41 @@ class Runner : public Folder<T> {
   [[nodiscard]] Plane<T> finished() const { return this->own_fields(); }
 
   const RowProblem& problem_;
-  T* piece_peaks_ = nullptr;
+  Plane<T> piece_peaks_;
 };
 
 bool emits(const RowProblem& problem) { return problem[kOut] && !problem[kStatesOut] && problem.width > 0; }
 
-// Whether long rows skip their second exponential. They must still be cached when it is due. Only softmax does so,
-// since it can in place too, and so gives the same bits there.
+// Room for the peaks of each piece of some blocks, if long rows are to skip their second exponential. They must still
+// be cached when it is due. Only softmax does so, since it can in place too, and so gives the same bits there.
 template <class T>
-bool keeps_weights_of_pieces(const RowProblem& problem, const Tiling& tiling) {
-  const RowOperand& out = problem[kOut];
-  return problem.op == RowOp::softmax && tiling.pieces > 1 && tiling.pieces <= kMostKeptPieces && tiling.along &&
-         tiling.rows == 1 && emits(problem) && !problem[kStatesIn] && out.dtype == dtype_of<T> &&
-         out.axis_stride == 1 && out.data != problem[kBias].data && out.data != problem[kMask].data;
-}
+class PiecePeaks {
+ public:
+  PiecePeaks(const RowProblem& problem, const Tiling& tiling, std::int64_t blocks)
+      : pitch_(round_up(tiling.rows, tiling.along ? 1 : kLanes<T>)), pieces_(tiling.pieces) {
+    const void* out = problem[kOut].data;
+    if (problem.op != RowOp::softmax || pieces_ == 1 || pieces_ > kMostKeptPieces ||
+        pieces_ * pitch_ > kMostKeptPeaks || !emits(problem) || problem[kStatesIn] || out == problem[kBias].data ||
+        out == problem[kMask].data)
+      return;
+    memory_ = allocate_bytes(blocks * pieces_ * pitch_ * sizeof(T), cpu(), nullptr);
+  }
+
+  [[nodiscard]] Plane<T> of_block(std::int64_t block) const {
+    return memory_ ? Plane<T>{static_cast<T*>(memory_.get()) + block * pieces_ * pitch_, pitch_} : Plane<T>{};
+  }
+
+ private:
+  std::int64_t pitch_;
+  std::int64_t pieces_;
+  std::shared_ptr<void> memory_;
+};
 
 template <class T>
 void run_whole_rows(const RowProblem& problem, const Tiling& tiling) {
   parallel_for(tiling.blocks, tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
     Runner<T> runner(problem, tiling);
-    T piece_peaks[kMostKeptPieces];
-    if (keeps_weights_of_pieces<T>(problem, tiling)) runner.keep_piece_peaks(piece_peaks);
+    const PiecePeaks<T> peaks(problem, tiling, 1);
     const bool is_resident = tiling.pieces == 1 && !problem[kStatesIn] && emits(problem);
     for (std::int64_t block = begin; block < end; ++block) {
       runner.move_to(block);
@@ -106,6 +121,7 @@ void run_whole_rows(const RowProblem& problem, const Tiling& tiling) {
         runner.run_resident();
         continue;
       }
+      runner.keep_piece_peaks(peaks.of_block(0));
       problem[kStatesIn] ? runner.merge_given_states() : runner.fold(0, tiling.pieces);
       runner.conclude();
       if (emits(problem)) runner.emit(0, tiling.pieces);
@@ -113,64 +129,42 @@ void run_whole_rows(const RowProblem& problem, const Tiling& tiling) {
   });
 }
 
-// Threads fold parts of rows, the caller merges them, and threads emit the parts.
+// Threads fold parts of some blocks, the caller merges them, and threads emit the parts.
 template <class T>
-void run_parts(const RowProblem& problem, const Tiling& tiling, std::int64_t part_pieces) {
-  const std::int64_t parts = ceil_div(tiling.pieces, part_pieces);
-  const int fields = kernels_for<T>(problem.op, tiling).state_fields;
-  const std::int64_t size = std::int64_t{fields} * tiling.rows;
-  const std::int64_t peaks = keeps_weights_of_pieces<T>(problem, tiling) ? tiling.pieces : 0;
-  const std::shared_ptr<void> memory =
-      allocate_bytes(tiling.blocks * (parts * size + peaks) * sizeof(T), cpu(), nullptr);
-  T* piece_peaks = static_cast<T*>(memory.get()) + tiling.blocks * parts * size;
-  const auto saved = [&](std::int64_t block, std::int64_t part) {
-    return Patch{static_cast<T*>(memory.get()) + (block * parts + part) * size,
-                 dtype_of<T>,
-                 fields,
-                 tiling.rows,
-                 tiling.rows,
-                 1};
-  };
-  const auto for_each_part = [&](auto body) {
-    parallel_for(tiling.blocks * parts, tiling.tile_bytes * part_pieces, [&](std::int64_t begin, std::int64_t end) {
-      Runner<T> runner(problem, tiling);
-      for (std::int64_t task = begin; task < end; ++task) {
-        const std::int64_t first = task % parts * part_pieces;
-        runner.move_to(task / parts);
-        if (peaks > 0) runner.keep_piece_peaks(piece_peaks + task / parts * peaks);
-        body(runner, task / parts, task % parts, first, std::min(first + part_pieces, tiling.pieces));
-      }
-    });
-  };
-
+void run_parts(const RowProblem& problem, const Tiling& tiling, const Sharing& sharing, std::int64_t first_block) {
+  const std::int64_t blocks = std::min(sharing.blocks, tiling.blocks - first_block);
+  const Parts<T> parts(problem, tiling, sharing.pieces, first_block, blocks);
+  const PiecePeaks<T> peaks(problem, tiling, blocks);
+  const auto make_runner = [&] { return Runner<T>(problem, tiling); };
   if (!problem[kStatesIn]) {
-    for_each_part([&](Runner<T>& runner, std::int64_t block, std::int64_t part, std::int64_t first, std::int64_t last) {
-      runner.fold(first, last);
-      store_patch<T>(runner.states(), saved(block, part), nullptr);
+    parts.for_each(make_runner, [&](Runner<T>& runner, const Part& part) {
+      runner.keep_piece_peaks(peaks.of_block(part.block - first_block));
+      runner.fold(part.begin, part.end);
+      parts.save(runner.states(), part.block, part.index);
     });
   }
-  for (std::int64_t block = 0; block < tiling.blocks; ++block) {
+  for (std::int64_t block = first_block; block < first_block + blocks; ++block) {
     Runner<T> runner(problem, tiling);
     runner.move_to(block);
-    const auto restore = [&](std::int64_t part, Plane<T> states) {
-      load_patch<T>(saved(block, part), states, nullptr);
-    };
-    problem[kStatesIn] ? runner.merge_given_states() : runner.merge_parts(parts, restore);
-    store_patch<T>(runner.states(), saved(block, 0), nullptr);
+    problem[kStatesIn] ? runner.merge_given_states() : parts.merge(runner, block);
+    parts.save(runner.states(), block, 0);
     runner.conclude();
   }
   if (!emits(problem)) return;
-  for_each_part([&](Runner<T>& runner, std::int64_t block, std::int64_t, std::int64_t first, std::int64_t last) {
-    load_patch<T>(saved(block, 0), runner.states(), nullptr);
+  parts.for_each(make_runner, [&](Runner<T>& runner, const Part& part) {
+    runner.keep_piece_peaks(peaks.of_block(part.block - first_block));
+    parts.restore(runner.states(), part.block, 0);
     runner.finish();
-    runner.emit(first, last);
+    runner.emit(part.begin, part.end);
   });
 }
 
 template <class T>
 void run(const RowProblem& problem, const Tiling& tiling) {
-  const std::int64_t part_pieces = pieces_per_part(tiling);
-  part_pieces < tiling.pieces ? run_parts<T>(problem, tiling, part_pieces) : run_whole_rows<T>(problem, tiling);
+  const Sharing sharing = share_rows(tiling);
+  if (sharing.pieces == tiling.pieces) return run_whole_rows<T>(problem, tiling);
+  for (std::int64_t block = 0; block < tiling.blocks; block += sharing.blocks)
+    run_parts<T>(problem, tiling, sharing, block);
 }
 
 }  // namespace

@@ -3,10 +3,13 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
+// Returns whether it hid any place.
 template <class T, bool kAlong, bool kCapped>
-void score_lines(const Tile<T> tile, const Scoring<T> scoring) {
+bool score_lines(const Tile<T> tile, const Scoring<T> scoring) {
   using V = Vector<T>;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  Lookahead ahead = scoring.ahead;
+  V kept(T{1});
   for (int line = 0; line < (kAlong ? tile.rows : tile.places); ++line) {
     auto scaling = load_fields<ops::Scaling<V>, true>(tile.inputs, kAlong ? line : 0);
     for_each_vector<T>(kAlong ? tile.visible[line] : tile.rows, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
@@ -25,24 +28,28 @@ void score_lines(const Tile<T> tile, const Scoring<T> scoring) {
       if (scoring.mask) ops::hide(place, load(scoring.mask.line(line) + index, span) == V(T{0}));
       if (!kAlong && scoring.lengths) ops::hide(place, load(scoring.lengths + index) <= V(static_cast<T>(line)));
       if (scoring.keys) store(place.key, scoring.keys.line(line) + index);
-      if (scoring.keep) store(select(place.hidden, V(T{0}), V(T{1})), scoring.keep.line(line) + index);
+      const V keep = select(place.hidden, V(T{0}), V(T{1}));
+      if (scoring.keep) store(keep, scoring.keep.line(line) + index);
+      kept = min(kept, keep);
+      ahead.advance<kAlong, 1>();
     });
+    if (kAlong) ahead.start_next_run();
   }
+  return lane_bits(kept == V(T{0})) != 0;
 }
 
 }  // namespace
 
 template <class T>
 void apply_scores(Tile<T>& tile, const Scoring<T>& scoring, bool along) {
-  if (along) {
-    (scoring.capped ? score_lines<T, true, true> : score_lines<T, true, false>)(tile, scoring);
-  } else {
-    (scoring.capped ? score_lines<T, false, true> : score_lines<T, false, false>)(tile, scoring);
-  }
+  const auto score = along ? (scoring.capped ? score_lines<T, true, true> : score_lines<T, true, false>)
+                           : (scoring.capped ? score_lines<T, false, true> : score_lines<T, false, false>);
+  const bool hides = score(tile, scoring);
   tile.keys = scoring.keys;
-  tile.keep = scoring.keep;
+  tile.keep = hides ? scoring.keep : Plane<T>{};
   tile.slope = scoring.slope;
-  tile.scored = true;
+  for (int row = 0; row < tile.rows; row += kLanes<T>) store(Vector<T>(T{1}), scoring.gains + row);
+  tile.gains = scoring.gains;
 }
 
 template void apply_scores(Tile<float>&, const Scoring<float>&, bool);

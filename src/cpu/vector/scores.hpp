@@ -11,7 +11,9 @@ struct Scoring {
   Plane<const T> bias = {};
   Plane<const T> mask = {};
   const T* lengths = {};  // within the tile, if vectors run across rows and some row is cut short
+  Lookahead ahead = {};   // over the bias or the mask
 
+  T* gains = {};
   Plane<T> keys = {};
   Plane<T> keep = {};   // if anything can hide a place
   Plane<T> slope = {};  // if the cap's slope is needed

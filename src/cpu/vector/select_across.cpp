@@ -100,7 +100,7 @@ class SortedLists {
     Integers best = filled(kEmpty);
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) {
-      moving_rank[i] = fresh[i] = rank_of(strip.read(index + i, Whole{}));
+      moving_rank[i] = fresh[i] = rank_of(strip.read(index + i, strip.lanes()));
       moving_index[i] = filled(static_cast<Integer>(first_index + index + i));
       best = hn::Max(best, fresh[i]);
     }

@@ -4,7 +4,7 @@
 #include "core/layout.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/vector/entry_points.hpp"
-#include "cpu/vector/folder.hpp"
+#include "cpu/vector/parts.hpp"
 #include "ops/topk.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
@@ -34,7 +34,7 @@ class Shortlist {
   void offer(const Tile<T>& tile, int row, std::int64_t first_index) {
     using V = Vector<T>;
     const T* keys = tile.keys.line(row);
-    const T gain = tile.scored ? 1 : tile.inputs.line(0)[row];
+    const T gain = tile.gains[row];
     const int visible = tile.visible[row];
     const auto add_place = [&](int i, bool hidden) {
       ops::Place<T> place{.key = hidden ? 0 : keys[i] * gain};
@@ -42,17 +42,30 @@ class Shortlist {
       candidates_.push_back({ops::rank_of(place), place.key, first_index + i});
     };
     if (candidates_.empty()) bar_ = first_bar(keys, visible, gain);
-    for_each_vector<T>(visible, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-      const VectorMask<T> passes = !(load(keys + index, span) * V(gain) <= V(bar_));
-      if (hn::AllFalse(Tag<T>(), passes.raw)) [[likely]]
-        return;
-      for (std::uint64_t lanes = lane_bits(passes); lanes != 0; lanes &= lanes - 1) {
-        const int i = index + std::countr_zero(lanes);
+    const auto fails = [&](int index, auto span)
+                           SUMEXP_INLINE_LAMBDA { return load(keys + index, span) * V(gain) <= V(bar_); };
+    constexpr int kStride = 4 * kLanes<T>;
+    for (int first = 0; first < visible; first += kStride) {
+      const auto fails_at = [&](int i) SUMEXP_INLINE_LAMBDA { return fails(first + i * kLanes<T>, Whole{}); };
+      if (first + kStride <= visible &&
+          hn::AllTrue(Tag<T>(), (fails_at(0) && fails_at(1) && fails_at(2) && fails_at(3)).raw)) [[likely]]
+        continue;
+      std::uint64_t passing = 0;
+      for_each_vector<T>(std::min(kStride, visible - first), [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+        passing |= lane_bits(!fails(first + index, span)) << index;
+      });
+      for (; passing != 0; passing &= passing - 1) {
+        const int i = first + std::countr_zero(passing);
         if (i < visible) add_place(i, tile.keep && tile.keep.line(row)[i] == 0);
       }
       if (std::ssize(candidates_) >= 2 * k_ + kSlack) prune();
-    });
+    }
     for (int i = visible; i < tile.places && std::ssize(candidates_) < k_; ++i) add_place(i, true);
+  }
+
+  // For a list of another part of the row.
+  void join(const Shortlist& other) {
+    candidates_.insert(candidates_.end(), other.candidates_.begin(), other.candidates_.end());
   }
 
   const std::vector<Candidate<T>>& sorted() {
@@ -125,25 +138,68 @@ void write_row(const RowProblem& problem, const Selection& selection, const Fold
   }
 }
 
+// Folds some pieces of the folder's block, and offers them to a list for each row.
 template <class T>
-void select_blocks(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
+void scan(Folder<T>& folder, std::int64_t begin, std::int64_t end, const Tiling& tiling, Shortlist<T>* lists) {
+  const Tile<T>& tile = folder.tile();
+  folder.merge_parts(end - begin, [&](std::int64_t index, Plane<T> states) {
+    folder.load_piece(begin + index);
+    folder.kernels.fold(tile, states);
+    for (int row = 0; row < tile.rows; ++row) lists[row].offer(tile, row, (begin + index) * tiling.places);
+  });
+}
+
+template <class T>
+void select_in_whole_rows(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
   parallel_for(tiling.blocks, tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
     Folder<T> folder(problem, tiling);
-    const Tile<T>& tile = folder.tile();
     std::vector<Shortlist<T>> lists(tiling.rows, Shortlist<T>(selection.k));
     for (std::int64_t block = begin; block < end; ++block) {
       folder.move_to(block);
-      folder.merge_parts(tiling.pieces, [&](std::int64_t piece, Plane<T> states) {
-        folder.load_piece(piece);
-        folder.kernels.fold(tile, states);
-        for (int row = 0; row < tile.rows; ++row) lists[row].offer(tile, row, piece * tiling.places);
-      });
-      for (int row = 0; row < tile.rows; ++row) {
+      scan(folder, 0, tiling.pieces, tiling, lists.data());
+      for (int row = 0; row < folder.tile().rows; ++row) {
         write_row(problem, selection, folder, row, lists[row].sorted());
         lists[row].clear();
       }
     }
   });
+}
+
+// Threads scan parts of some blocks, and the caller joins their lists.
+template <class T>
+void select_in_parts(const RowProblem& problem, const Tiling& tiling, const Selection& selection,
+                     const Sharing& sharing, std::int64_t first_block) {
+  const std::int64_t blocks = std::min(sharing.blocks, tiling.blocks - first_block);
+  const Parts<T> parts(problem, tiling, sharing.pieces, first_block, blocks);
+  std::vector<Shortlist<T>> lists(blocks * parts.count() * tiling.rows, Shortlist<T>(selection.k));
+  const auto lists_of = [&](std::int64_t block, std::int64_t part) {
+    return &lists[((block - first_block) * parts.count() + part) * tiling.rows];
+  };
+  parts.for_each([&] { return Folder<T>(problem, tiling); },
+                 [&](Folder<T>& folder, const Part& part) {
+                   scan(folder, part.begin, part.end, tiling, lists_of(part.block, part.index));
+                   parts.save(folder.states(), part.block, part.index);
+                 });
+  Folder<T> folder(problem, tiling);
+  for (std::int64_t block = first_block; block < first_block + blocks; ++block) {
+    folder.move_to(block);
+    parts.merge(folder, block);
+    for (int row = 0; row < folder.tile().rows; ++row) {
+      Shortlist<T>& list = lists_of(block, 0)[row];
+      for (std::int64_t part = 1; part < parts.count(); ++part) list.join(lists_of(block, part)[row]);
+      write_row(problem, selection, folder, row, list.sorted());
+    }
+  }
+}
+
+template <class T>
+void select_blocks(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
+  // Each part has to raise its own bar, so parts are few.
+  const Sharing sharing = share_rows(tiling, 1);
+  if (sharing.pieces == tiling.pieces) return select_in_whole_rows<T>(problem, tiling, selection);
+  for (std::int64_t block = 0; block < tiling.blocks; block += sharing.blocks) {
+    select_in_parts<T>(problem, tiling, selection, sharing, block);
+  }
 }
 
 }  // namespace

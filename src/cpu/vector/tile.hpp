@@ -45,7 +45,7 @@ SUMEXP_INLINE Fields load_fields(Plane<T> plane, int row) {
 }
 
 // Some places of some rows, in the accumulator's type. A line of its planes is a row if vectors run along rows.
-// Otherwise it is a place, and has whole vectors.
+// Otherwise it is a place.
 template <class T>
 struct Tile {
   int rows = 0;
@@ -55,14 +55,14 @@ struct Tile {
   Plane<const T> second;
   Plane<const T> keep;   // zero at hidden places
   Plane<const T> slope;  // of the cap
-  bool scored = false;   // the keys have their gain
   Plane<T> weights;      // if present, the fold leaves them here and emitting takes them
   Plane<T> out;
-  Lookaheads ahead;
-  bool is_folded = false;  // so the fold has already looked ahead
+  Lookaheads fold_ahead;
+  Lookaheads emit_ahead;
 
   // One value a row.
   Plane<T> inputs;          // ops::RowInputs
+  const T* gains = {};      // that the keys still lack
   const int* visible = {};  // places, if vectors run along rows
   const T* target = {};     // a place of the tile, or -1
 
