@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "binding/objects.hpp"
+#include "cpu/threads.hpp"
 #include "sumexp/context.hpp"
 
 namespace sumexp::python {
@@ -34,6 +35,8 @@ class ArrayKind {
   virtual std::optional<Tensor> read(nb::handle array) = 0;
   // Where the library queues its own work on a GPU.
   virtual CUstream_st* stream(Device /*device*/) { return nullptr; }
+  // The threads that the library works on, if sumexp should use those.
+  [[nodiscard]] virtual const host::ForeignPool* threads() const { return nullptr; }
   // Whether results and scratch come from `allocate`, rather than from sumexp's own memory.
   [[nodiscard]] virtual bool allocates() const { return false; }
   virtual Allocation allocate(const Dims& /*shape*/, const Dims& /*strides*/, DType /*dtype*/, Device /*device*/) {

@@ -50,12 +50,16 @@ class Call : private Allocator {
   // The same, for as long as the tensor lasts.
   Tensor share(nb::handle object, const char* role);
 
-  // Calls `body(context)` on the caller's stream and allocator, without the GIL if it may take long.
+  // Calls `body(context)` on the caller's stream, threads and allocator, without the GIL if it may take long.
   template <class Body>
   auto run(Body&& body) {
     const Context prepared = context();
     std::optional<nb::gil_scoped_release> released;
-    if (!device_.is_cuda() && elements_ >= kLongCall) released.emplace();
+    std::optional<host::BorrowedThreads> borrowed;
+    if (!device_.is_cuda() && elements_ >= kLongCall) {
+      borrowed.emplace(kind_->threads());
+      released.emplace();
+    }
     return body(prepared);
   }
 

@@ -5,6 +5,7 @@
 #include "binding/dlpack.hpp"
 #include "binding/module.hpp"
 #include "binding/torch_storages.hpp"
+#include "binding/torch_threads.hpp"
 #include "core/fail.hpp"
 
 // Only PyTorch's Python API is used, so the extension is built without it and serves all its versions.
@@ -81,6 +82,8 @@ class TorchKind : public ArrayKind {
     if (exchange().current_work_stream(kDLCUDA, device.index, &stream) != 0) throw nb::python_error();
     return static_cast<CUstream_st*>(stream);
   }
+
+  [[nodiscard]] const host::ForeignPool* threads() const override { return torch_threads(); }
 
   [[nodiscard]] bool allocates() const override { return true; }
 

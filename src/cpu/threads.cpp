@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "cpu/memory.hpp"
@@ -53,7 +54,21 @@ Pool& pool() {
   return *instance;
 }
 
+thread_local const host::ForeignPool* borrowed = nullptr;
+
+// Calls `work(thread, thread + 1)` for each, on as many threads.
+void run_on_threads(int count, host::RangeBody work) {
+  if (borrowed != nullptr && borrowed->threads() >= count) return borrowed->run(count, work);
+  pool().started = true;
+  pool().arena.execute(
+      [&] { tbb::parallel_for(0, count, [&](int thread) { work(thread, thread + 1); }, tbb::simple_partitioner()); });
+}
+
 }  // namespace
+
+host::BorrowedThreads::BorrowedThreads(const ForeignPool* pool) : previous_(std::exchange(borrowed, pool)) {}
+
+host::BorrowedThreads::~BorrowedThreads() { borrowed = previous_; }
 
 int get_num_threads() { return pool().orphaned ? 1 : pool().threads.load(std::memory_order_relaxed); }
 
@@ -80,7 +95,7 @@ void host::parallel_for(std::int64_t count, std::int64_t item_bytes, RangeBody b
   std::array<Share, kMostShares> shares;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const auto start_of = [&](int i) { return count / share_count * i + std::min<std::int64_t>(i, count % share_count); };
   for (int i = 0; i < share_count; ++i) shares[i] = {start_of(i), start_of(i + 1)};
-  const auto work = [&](int thread) {
+  run_on_threads(threads, [&](std::int64_t thread, std::int64_t /*next_thread*/) {
     for (int i = 0; i < share_count; ++i) {
       Share& share = shares[(thread + i) % share_count];
       const std::atomic_ref next(share.next);
@@ -91,9 +106,7 @@ void host::parallel_for(std::int64_t count, std::int64_t item_bytes, RangeBody b
         begin = next.load();
       }
     }
-  };
-  pool().started = true;
-  pool().arena.execute([&] { tbb::parallel_for(0, threads, work, tbb::simple_partitioner()); });
+  });
 }
 
 }  // namespace sumexp

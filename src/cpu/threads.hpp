@@ -20,6 +20,27 @@ class RangeBody {
   void (*call_)(const void*, std::int64_t, std::int64_t);
 };
 
+// The threads of another library.
+class ForeignPool {
+ public:
+  virtual ~ForeignPool() = default;
+  [[nodiscard]] virtual int threads() const = 0;
+  // Calls `body` on ranges that cover [0, count), each on a thread of its own, and waits for them.
+  virtual void run(int count, RangeBody body) const = 0;
+};
+
+// While one lives, calls on this thread work on the pool, unless it is null or has too few threads.
+class BorrowedThreads {
+ public:
+  explicit BorrowedThreads(const ForeignPool* pool);
+  BorrowedThreads(const BorrowedThreads&) = delete;
+  BorrowedThreads& operator=(const BorrowedThreads&) = delete;
+  ~BorrowedThreads();
+
+ private:
+  const ForeignPool* previous_;
+};
+
 // How many threads pay for work that moves this many bytes.
 int threads_for(std::int64_t bytes);
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -53,6 +54,33 @@ def test_a_forked_child_can_call():
     expected = first_probability()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(first_probability).get(timeout=60) == expected
+
+
+def run_after_torch_has_started_its_threads(code):
+    prelude = f"import os, torch; torch.set_num_threads(2); x = torch.ones({LARGE}) * 2\n"
+    subprocess.run([sys.executable, "-c", prelude + textwrap.dedent(code)], check=True, timeout=120)
+
+
+def test_tensors_run_on_the_threads_of_torch():
+    run_after_torch_has_started_its_threads("""
+        import sumexp
+        sumexp.set_num_threads(2)
+        before = os.listdir("/proc/self/task")
+        assert (sumexp.softmax(x) == 1 / 1024).all()
+        assert os.listdir("/proc/self/task") == before
+    """)
+
+
+@pytest.mark.parametrize("before_fork", ["", "import sumexp; sumexp.softmax(x)"])
+def test_a_forked_child_can_call_on_tensors(before_fork):
+    run_after_torch_has_started_its_threads(f"""
+        {before_fork}
+        if os.fork() == 0:
+            import signal, sumexp
+            signal.alarm(60)
+            os._exit(int(sumexp.softmax(x).numpy()[-1, -1] != 1 / 1024))
+        assert os.wait()[1] == 0
+    """)
 
 
 def test_floating_point_flags_are_left_alone():
