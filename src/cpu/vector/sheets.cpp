@@ -108,10 +108,13 @@ void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent ext
     if constexpr (kOp == BinaryOp::power && std::is_floating_point_v<C>) {
       x = raise_to_powers<kRepeatsB>(first, second, results, extent.x);
     } else {
-      for (constexpr int kLine = kCacheLine / sizeof(C); x + kLine <= extent.x; x += kLine) {
-        fetch_beyond(first + x);
-        if (!kRepeatsB) fetch_beyond(second + x);
-        apply(x, kLine);
+      // Enough elements that the compiler vectorizes their loop, rather than unrolling it.
+      for (constexpr int kChunk = 64; x + kChunk <= extent.x; x += kChunk) {
+        for (std::size_t i = 0; i < kChunk; i += kCacheLine / sizeof(C)) {
+          fetch_beyond(first + x + i);
+          if (!kRepeatsB) fetch_beyond(second + x + i);
+        }
+        apply(x, kChunk);
       }
     }
     apply(x, extent.x - x);
