@@ -71,10 +71,12 @@ def stays_on_chip(case: Case, inputs: workloads.Tensors) -> bool:
     return x.shape[case.axis] * place_bytes <= ON_CHIP_BYTES
 
 
-def measure(case: Case, device: str) -> scoreboard.Row:
+def measure(case: Case, device: str, checks: bool) -> scoreboard.Row:
     work = workloads.build(case, device)
     first = work.inputs()
     calls = {name: scoreboard.contender(name, case, work, device) for name in ("sumexp", "eager")}
+    if checks:
+        scoreboard.check(calls["sumexp"], case, work)
     moved = work.fewest_bytes(first)
     if not case.mask:  # with short rows, targets and results a row are much of the traffic
         results = calls["sumexp"](*first)
@@ -115,12 +117,13 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--megabytes", type=int, default=32, help="inputs are one to four times this size")
+    parser.add_argument("--check", action="store_true", help="also compare each result with float64")
     parser.add_argument("--out", type=Path, help="write the rows here, one a line")
     options = parser.parse_args()
 
     rows = []
     for seed in range(options.first_seed, options.first_seed + options.count):
-        rows.append(measure(random_case(seed, options.megabytes << 20), options.device))
+        rows.append(measure(random_case(seed, options.megabytes << 20), options.device, options.check))
         if options.out:
             options.out.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return int(not report(rows, options.device))
