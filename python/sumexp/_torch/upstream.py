@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-_WORTH_WATCHING = 64 << 20  # bytes of logits
+_WORTH_WATCHING = 16 << 20  # bytes of logits
 # The last two upstream gradients for each kind of logits, in host memory that a GPU fills without making anyone wait.
 _recent: dict[tuple[torch.device, torch.dtype, int], collections.deque[Tensor]] = {}
 
