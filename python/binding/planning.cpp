@@ -21,7 +21,7 @@ std::string explain(const nb::callable& function) {
 }
 
 void set_hints(int strategy, int threads, int lanes, int rows, int parts, bool portable, bool as_large) {
-  hints = {static_cast<PlanHints::Strategy>(strategy), threads, lanes, rows, parts, portable, as_large};
+  hints = {static_cast<PlanHints::Strategy>(strategy), threads, lanes, rows, parts, 0, portable, as_large};
 }
 
 const Definitions kPlanning([](nb::module_& module) {

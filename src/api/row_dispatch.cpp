@@ -86,9 +86,7 @@ void RowCall::run_over_several_axes(const RowProblem& axes) {
   const Tensor states = allocate({rows * (pieces + 1) * fields}, {1}, accumulator(), device(), context_);
 
   // Each row has its pieces' states, and after them the merged one.
-  RowOperand piece_states{buffer_of(states), fields, merging.rows};
-  std::int64_t stride = (pieces + 1) * fields;
-  for (int d = 0; d < merging.rows.size(); stride *= merging.rows[d++]) piece_states.strides[d] = stride;
+  const RowOperand piece_states = ops::dense_states(merging, states.data(), pieces + 1);
   RowOperand row_states = piece_states;
   row_states.data = states.restrided({}, {}, pieces * fields).data();
 

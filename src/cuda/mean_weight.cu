@@ -8,57 +8,87 @@
 #include "cuda/runtime.hpp"
 #include "ops/row_inputs.hpp"
 
+// These kernels hold up every mean loss, and run too briefly to warm the instruction cache. So each is kept short.
 namespace sumexp::gpu {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kPack = 8;
+constexpr int kThreads = 1024;
 
-struct MeanWeightArguments {
+// As most calls have them: int64, one stride apart, and of equal weight.
+struct PlainTargets {
+  static constexpr int kInFlight = 8;
+  const std::int64_t* data;
+  std::int64_t stride;
+  std::int64_t ignore_index;
+
+  __device__ int operator[](std::int64_t index) const { return data[index * stride] != ignore_index ? 1 : 0; }
+};
+
+struct AnyTargets {
+  static constexpr int kInFlight = 1;
   RowSettings settings;
   RowOperand targets;
   Dims shape;
+
+  __device__ double operator[](std::int64_t index) const {
+    std::int64_t offset = 0;
+    int d = 0;
+    SUMEXP_NO_UNROLL
+    for (; d + 1 < shape.size(); index /= shape[d++]) offset += index % shape[d] * targets.strides[d];
+    offset += index * targets.strides[d];
+    return ops::mean_weight_of(load_as<std::int64_t>(targets.data, targets.dtype, offset), settings);
+  }
+};
+
+struct Totals {
+  static constexpr int kInFlight = 1;
+  const double* data;
+
+  __device__ double operator[](std::int64_t index) const { return data[index]; }
+};
+
+template <class Terms>
+struct SumArguments {
+  Terms terms;
   std::int64_t count;
   double* totals;  // one a block
 };
 
-__device__ std::int64_t offset_of(std::int64_t index, const MeanWeightArguments& arguments) {
-  std::int64_t offset = 0;
-  int d = 0;
-  SUMEXP_NO_UNROLL
-  for (; d + 1 < arguments.shape.size(); index /= arguments.shape[d++]) {
-    offset += index % arguments.shape[d] * arguments.targets.strides[d];
-  }
-  return offset + index * arguments.targets.strides[d];
-}
-
-// Every offset is worked out before the first read, so that the reads are in flight together.
-template <class Stored>
-__device__ void load_targets(const Stored* data, const std::int64_t (&offsets)[kPack], std::int64_t (&targets)[kPack]) {
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) targets[i] = static_cast<std::int64_t>(data[offsets[i]]);
-}
-
-__global__ void __launch_bounds__(kThreads) mean_weight_kernel(const __grid_constant__ MeanWeightArguments arguments) {
-  await_previous_kernel();
+template <class Terms>
+__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ SumArguments<Terms> arguments) {
   const std::int64_t step = std::int64_t{gridDim.x} * kThreads;
+  const std::int64_t last = arguments.count - 1;
   double total = 0;
-  for (std::int64_t first = blockIdx.x * kThreads + threadIdx.x; first < arguments.count; first += kPack * step) {
-    std::int64_t offsets[kPack];
-    std::int64_t targets[kPack];
+  await_previous_kernel();
+  SUMEXP_NO_UNROLL
+  for (std::int64_t first = blockIdx.x * kThreads + threadIdx.x; first <= last; first += Terms::kInFlight * step) {
+    decltype(arguments.terms[0]) sum = 0;
+    // Reads with no branch between them are in flight together.
 #pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      offsets[i] = first + i * step < arguments.count ? offset_of(first + i * step, arguments) : 0;
-    visit(arguments.targets.dtype, [&]<class Stored>(Stored) {
-      if constexpr (std::is_integral_v<Stored>)
-        load_targets(static_cast<const Stored*>(arguments.targets.data), offsets, targets);
-    });
-#pragma unroll
-    for (int i = 0; i < kPack; ++i)
-      total += first + i * step < arguments.count ? ops::mean_weight_of(targets[i], arguments.settings) : 0;
+    for (int i = 0; i < Terms::kInFlight; ++i) {
+      const std::int64_t index = first + i * step;
+      const auto term = arguments.terms[index <= last ? index : first];
+      sum += index <= last ? term : 0;
+    }
+    total += sum;
   }
   total = cub::BlockReduce<double, kThreads>().Sum(total);
   if (threadIdx.x == 0) arguments.totals[blockIdx.x] = total;
+}
+
+template <class Terms>
+void sum(const Terms& terms, std::int64_t count, double* total, Device device, const Context& context) {
+  const plan::DeviceLimits limits = limits_of(device, context);
+  // One block is done with this many sooner than a second launch would be.
+  if (count <= 2 * Terms::kInFlight * kThreads) {
+    return launch(sum_kernel<Terms>, {terms, count, total}, {1, kThreads}, limits, context.stream);
+  }
+  const auto blocks = static_cast<unsigned>(std::min<std::int64_t>(
+      {ceil_div<std::int64_t>(count, kThreads), std::int64_t{2} * limits.multiprocessors, kThreads}));
+  const Tensor memory = scratch(blocks, DType::float64, device, context);
+  auto* const totals = static_cast<double*>(memory.data());
+  launch(sum_kernel<Terms>, {terms, count, totals}, {blocks, kThreads}, limits, context.stream);
+  launch(sum_kernel<Totals>, {{totals}, blocks, total}, {1, kThreads}, limits, context.stream);
 }
 
 }  // namespace
@@ -66,24 +96,14 @@ __global__ void __launch_bounds__(kThreads) mean_weight_kernel(const __grid_cons
 void total_mean_weight(const RowProblem& problem, double* total, Device device, const Context& context) {
   if (context.explanation != nullptr) return;
   const DeviceGuard guard(device);
-  const plan::DeviceLimits limits = limits_of(device, context);
-  MeanWeightArguments arguments{problem.settings, problem[kTarget], problem.rows, problem.rows.product(), total};
-  // One block is done with this many targets sooner than a second launch would be.
-  if (arguments.count <= 4 * kPack * kThreads)
-    return launch(mean_weight_kernel, arguments, {1, kThreads}, limits, context.stream);
-
-  const std::int64_t blocks =
-      std::min<std::int64_t>(ceil_div<std::int64_t>(arguments.count, kPack * kThreads), 4 * limits.multiprocessors);
-  const Tensor totals = scratch(blocks, DType::float64, device, context);
-  arguments.totals = static_cast<double*>(totals.data());
-  launch(mean_weight_kernel, arguments, {static_cast<unsigned>(blocks), kThreads}, limits, context.stream);
-  RowProblem sum;
-  sum.op = RowOp::sum;
-  sum.accumulator = DType::float64;
-  sum.width = sum.settings.length = blocks;
-  sum.operands[kFirst] = {{totals.data(), DType::float64}, 1, {}};
-  sum.operands[kResult] = {{total, DType::float64}, 0, {}};
-  run_rows(sum, device, context);
+  const RowOperand& targets = problem[kTarget];
+  const std::int64_t count = problem.rows.product();
+  if (targets.dtype != DType::int64 || problem.rows.size() > 1 || problem.settings.class_weight) {
+    return sum(AnyTargets{problem.settings, targets, problem.rows}, count, total, device, context);
+  }
+  const PlainTargets plain{static_cast<const std::int64_t*>(targets.data), targets.strides[0],
+                           problem.settings.ignore_index};
+  sum(plain, count, total, device, context);
 }
 
 }  // namespace sumexp::gpu

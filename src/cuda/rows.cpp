@@ -1,9 +1,11 @@
 #include "cuda/rows.hpp"
 
+#include <array>
+
 #include "cuda/instances/row_kernels.hpp"
 #include "cuda/memory.hpp"
+#include "cuda/runtime.hpp"
 #include "cuda/tile_arguments.hpp"
-#include "cuda/tiles.hpp"
 #include "ops/row_ops.hpp"
 #include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
@@ -19,43 +21,57 @@ const void* kernel_for(const RowProblem& problem, const plan::TilePlan& tiles) {
                                     : plan::KernelForm{accumulator, accumulator, accumulator, plan::kSpans};
   return ops::visit(problem.op, [&]<class Op>(Op) {
     using enum plan::Kernel;
-    return tiles.kernel == lanes    ? row_kernel<Op, lanes>(form)
-           : tiles.kernel == narrow ? row_kernel<Op, narrow>(form)
-                                    : row_kernel<Op, direct>(form);
+    constexpr std::array kFinders = {row_kernel<Op, lanes>, row_kernel<Op, resident>, row_kernel<Op, narrow>,
+                                     row_kernel<Op, direct>, row_kernel<Op, stream>};
+    return kFinders.at(static_cast<int>(tiles.kernel))(form);
   });
 }
 
-}  // namespace
+LaunchShape shape_of(const plan::TilePlan& tiles) {
+  return {static_cast<unsigned>(tiles.blocks), tiles.map.threads, tiles.shared_bytes,
+          tiles.parts == plan::Parts::cluster ? tiles.grid[plan::kAxis].divisor() : 1,
+          tiles.parts == plan::Parts::grid};
+}
 
 void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const plan::DeviceLimits& limits,
                   CUstream_st* stream) {
   const auto launch_with = [&]<class T>(T) {
-    const TileArguments<T> arguments(problem, tiles);
-    launch(kernel_for(problem, tiles), &arguments, shape_of(tiles), limits, stream);
+    const auto launch_as = [&](const auto& arguments) {
+      launch(kernel_for(problem, tiles), &arguments, shape_of(tiles), limits, stream);
+    };
+    is_staged(tiles.kernel) ? launch_as(TileArguments<T>(problem, tiles)) : launch_as(GridArguments<T>(problem, tiles));
   };
   problem.accumulator == DType::float64 ? launch_with(double{}) : launch_with(float{});
 }
 
+void launch_all(plan::Launches& launches, const RowProblem& problem, const plan::DeviceLimits& limits, Device device,
+                const Context& context) {
+  std::optional<Tensor> memory;
+  if (launches.scratch_bytes() > 0) memory = scratch(launches.scratch_bytes(), DType::uint8, device, context);
+  launches.for_each(problem, memory ? memory->data() : nullptr,
+                    [&](const plan::TilePlan& tiles) { launch_tiles(problem, tiles, limits, context.stream); });
+}
+
+}  // namespace
+
 void run_rows(const RowProblem& problem, Device device, const Context& context) {
   const DeviceGuard guard(device);
-  const plan::DeviceLimits limits = limits_of(device, context);
+  plan::DeviceLimits limits = limits_of(device, context);
   if (context.explanation != nullptr) {
     *context.explanation += plan::RowPlan(problem, limits, context.hints).describe();
     return;
   }
   note_use(problem, context.stream);
   thread_local plan::RecentPlans recent;
-  if (const plan::TilePlan* tiles = recent.find(problem, context.hints, device.index)) {
-    return launch_tiles(problem, *tiles, limits, context.stream);
+  plan::Launches* launches = recent.find(problem, context.hints, device.index);
+  if (launches == nullptr) launches = &recent.keep(plan::RowPlan(problem, limits, context.hints).launches());
+  try {
+    launch_all(*launches, problem, limits, device, context);
+  } catch (const NoRoomForGrid&) {
+    limits.runs_grids_at_once = false;
+    *launches = plan::RowPlan(problem, limits, context.hints).launches();
+    launch_all(*launches, problem, limits, device, context);
   }
-  const plan::RowPlan plan(problem, limits, context.hints);
-  if (plan.is_single_launch()) {
-    plan.for_each_launch(nullptr, [](const plan::TilePlan& tiles) { recent.keep(tiles); });
-  }
-  std::optional<Tensor> states;
-  if (const std::int64_t values = plan.scratch_values()) states = scratch(values, problem.accumulator, device, context);
-  plan.for_each_launch(states ? states->data() : nullptr,
-                       [&](const plan::TilePlan& tiles) { launch_tiles(problem, tiles, limits, context.stream); });
 }
 
 }  // namespace sumexp::gpu

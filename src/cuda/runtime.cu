@@ -55,13 +55,13 @@ plan::DeviceLimits query_limits(int device) {
   check(cudaFuncGetAttributes(&probe, architecture_probe), "loading the kernels");
   const int block_bytes = get(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   const bool has_sm90_features = probe.ptxVersion >= 90;
-  return {get(cudaDevAttrMultiProcessorCount),
-          get(cudaDevAttrMaxThreadsPerMultiProcessor),
-          get(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-          block_bytes,
-          get(cudaDevAttrL2CacheSize),
-          has_sm90_features,
-          has_sm90_features ? largest_cluster(block_bytes) : 1};
+  return {get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxThreadsPerMultiProcessor),
+          get(cudaDevAttrMaxSharedMemoryPerMultiprocessor), block_bytes, get(cudaDevAttrL2CacheSize), has_sm90_features,
+          has_sm90_features ? largest_cluster(block_bytes) : 1,
+          // The bus moves its bits twice in each of its cycles.
+          static_cast<float>(2.0 * get(cudaDevAttrMemoryClockRate) * get(cudaDevAttrGlobalMemoryBusWidth) / 8 /
+                             get(cudaDevAttrClockRate)),
+          get(cudaDevAttrCooperativeLaunch) != 0};
 }
 
 // Large shared memory and clusters of 16 are opt-in, once for each kernel and device.
@@ -123,6 +123,11 @@ void launch(const void* kernel, const void* argument, const LaunchShape& shape, 
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
   config.attrs = attributes.data();
+  if (shape.is_cooperative) {
+    cudaLaunchAttribute& cooperative = attributes[config.numAttrs++];
+    cooperative.id = cudaLaunchAttributeCooperative;
+    cooperative.val.cooperative = 1;
+  }
   if (limits.has_sm90_features) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -134,7 +139,12 @@ void launch(const void* kernel, const void* argument, const LaunchShape& shape, 
     cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
   void* arguments = const_cast<void*>(argument);
-  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, &arguments);
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
+    cudaGetLastError();
+    throw NoRoomForGrid();
+  }
+  check(status, "launching a kernel");
 }
 
 }  // namespace gpu

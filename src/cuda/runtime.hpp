@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <exception>
+
 #include "plan/device_limits.hpp"
 #include "sumexp/context.hpp"
 
@@ -31,7 +33,11 @@ struct LaunchShape {
   int threads = 1;
   int shared_bytes = 0;
   int cluster = 1;
+  bool is_cooperative = false;  // all blocks run at once
 };
+
+// A cooperative launch found less room than the device's limits promise, as in a context with a share of the GPU.
+struct NoRoomForGrid : std::exception {};
 
 // Queues a kernel that takes one argument. On sm_90 it may start before the stream's previous kernel has ended, so it
 // must call await_previous_kernel() before it touches global memory.

@@ -4,13 +4,11 @@ target_link_libraries(sumexp PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 
 foreach(op Softmax LogSoftmax SoftmaxBackward LogSoftmaxBackward LogSumExp CrossEntropy SoftCrossEntropy TokenEntropy
            KlDivergence Sum)
-  foreach(kind lanes narrow direct)
-    file(CONFIGURE OUTPUT row_kernels/${op}_${kind}.cu CONTENT [[
-#include "cuda/instances/row_kernels.cuh"
-namespace sumexp {
-template const void* gpu::row_kernel<ops::@op@, plan::Kernel::@kind@>(const plan::KernelForm&);
-}
-]] @ONLY)
-    target_sources(sumexp PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/row_kernels/${op}_${kind}.cu)
+  foreach(kinds "lanes" "resident;narrow;direct;stream")
+    list(GET kinds 0 first)
+    list(TRANSFORM kinds REPLACE ".+" "SUMEXP_INSTANTIATE_ROW_KERNELS(${op}, \\0)")
+    list(JOIN kinds "\n" lines)
+    file(CONFIGURE OUTPUT row_kernels/${op}_${first}.cu CONTENT "#include \"cuda/instances/row_kernels.cuh\"\n${lines}\n")
+    target_sources(sumexp PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/row_kernels/${op}_${first}.cu)
   endforeach()
 endforeach()

@@ -5,18 +5,21 @@
 
 namespace sumexp::gpu {
 
-template <class T>
+template <class T, class Plan = plan::TilePlan>
 struct TileArguments {
   ops::Constants<T> constants;
   bool caps;
   RowSettings settings;
-  plan::TilePlan plan;
+  Plan plan;
 
-  TileArguments(const RowProblem& problem, const plan::TilePlan& plan)
+  TileArguments(const RowProblem& problem, const Plan& plan)
       : constants(ops::constants_for<T>(problem)),
         caps(problem.settings.softcap != 0),
         settings(problem.settings),
         plan(plan) {}
 };
+
+template <class T>
+using GridArguments = TileArguments<T, plan::GridPlan>;
 
 }  // namespace sumexp::gpu

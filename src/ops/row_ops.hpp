@@ -31,4 +31,12 @@ SUMEXP_INLINE int state_fields(RowOp op) {
   return visit(op, []<class Op>(Op) { return Op::kPeaks + Op::kSums; });
 }
 
+// The operand for `count` states of each of a problem's rows, row after row.
+inline RowOperand dense_states(const RowProblem& problem, void* data, std::int64_t count) {
+  RowOperand states{{data, problem.accumulator}, state_fields(problem.op), problem.rows};
+  std::int64_t stride = count * states.axis_stride;
+  for (int d = 0; d < problem.rows.size(); stride *= problem.rows[d++]) states.strides[d] = stride;
+  return states;
+}
+
 }  // namespace sumexp::ops

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/portable.hpp"
+#include "ops/gpu_scalars.hpp"
 
 // The mathematics in ops/ is written over a value type V: a scalar here, or a CPU vector that brings the same
 // functions in its own namespace. V has arithmetic and comparisons, and V(scalar) fills it. Its masks have && || !.
@@ -46,48 +47,48 @@ SUMEXP_INLINE T select(bool condition, T yes, T no) {
 template <std::floating_point T>
 SUMEXP_INLINE T max(T a, T b) {
 #ifdef __CUDA_ARCH__
-  return std::fmax(a, b);
-#else
-  return a > b ? a : b;
+  if constexpr (std::same_as<T, float>) return std::fmax(a, b);
 #endif
+  return a > b ? a : b;
 }
 
 template <std::floating_point T>
 SUMEXP_INLINE T min(T a, T b) {
 #ifdef __CUDA_ARCH__
-  return std::fmin(a, b);
-#else
-  return a < b ? a : b;
+  if constexpr (std::same_as<T, float>) return std::fmin(a, b);
 #endif
+  return a < b ? a : b;
 }
 
 // Results below the smallest normal number may come out as zero.
 template <std::floating_point T>
 SUMEXP_INLINE T exp2(T power) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::same_as<T, float>) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-    return power;
-  }
-#endif
+  return on_gpu::exp2(power);
+#else
   return std::exp2(power);
+#endif
 }
 
 // Within 1 ulp, for values whose reciprocal is a normal number.
 template <std::floating_point T>
 SUMEXP_INLINE T reciprocal(T value) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::same_as<T, float>) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
-  }
+  if constexpr (std::same_as<T, float>) return on_gpu::reciprocal(value);
 #endif
   return 1 / value;
 }
 
+template <std::floating_point T>
+SUMEXP_INLINE T log1p(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<T, float>) return on_gpu::log1p(value);
+#endif
+  return std::log1p(value);
+}
+
 using std::abs;
 using std::fma;
-using std::log1p;
 using std::tanh;
 
 // a * b, where a zero `a` wins over an infinite or NaN `b`.

@@ -34,7 +34,7 @@ class Stager {
  public:
   Stager(const TilePlan& plan, const DeviceLimits& limits) : plan_(plan), limits_(limits) {}
 
-  [[nodiscard]] Staging stage(Slot slot, bool separate) const {
+  [[nodiscard]] Staging stage(Slot slot, int run_dims) const {
     Staging staging;
     staging.element_bytes = plan_.staging[slot].element_bytes;
     std::array<int, kTileDims> dims{};  // along which the box varies, by rising stride
@@ -50,7 +50,7 @@ class Stager {
     int run = 1;
     int next = 0;
     for (; next < rank && stride(slot, dims[next]) == run * staging.element_stride; ++next) {
-      if (next > 0 && (separate || plan_.grid[dims[next - 1]].divisor() > 1)) break;
+      if (next > 0 && (next == run_dims || plan_.grid[dims[next - 1]].divisor() > 1)) break;
       staging.run_dims |= 1 << dims[next];
       staging.strides[dims[next]] = run * staging.element_bytes;
       run *= plan_.extents[dims[next]];
@@ -65,7 +65,7 @@ class Stager {
     for (int loop = 0; next < rank; ++loop, ++next) {
       const int d = dims[next];
       // Elements need no alignment, so an odd pitch spreads them over the banks at less cost.
-      staging.strides[d] = staging.method == CopyMethod::elements && !plan_.folds_groups
+      staging.strides[d] = staging.method == CopyMethod::elements && !plan_.maskless_groups.folds
                                ? staging.bytes | staging.element_bytes
                                : pitch_for(staging.bytes, stride(slot, d), loop == 0 ? warp_read(staging) : WarpRead{});
       staging.loops[loop] = {stride(slot, d), staging.strides[d],
@@ -88,7 +88,7 @@ class Stager {
   [[nodiscard]] WarpRead warp_read(const Staging& staging) const {
     const int lanes = 1 << plan_.map.warp_lane_bits;
     if ((staging.run_dims >> kAxis & 1) == 0) return {kWarp / lanes * staging.element_bytes, lanes};
-    return {lanes * (plan_.folds_groups ? kGroup : 1) * staging.element_bytes, kWarp / lanes};
+    return {lanes * (plan_.maskless_groups.folds ? kGroup : 1) * staging.element_bytes, kWarp / lanes};
   }
 
   void choose_method(Staging& staging, int run_bytes) const {
@@ -113,7 +113,7 @@ class Stager {
     bits |= (run | last_run) * staging.element_bytes;
     for (int d = 0; d < kTileDims; ++d)
       bits |= (staging.run_dims >> d & 1) == 0 && plan_.extents[d] > 1 ? stride(slot, d) : 0;
-    for (int d = 0; d < plan_.grid_rank; ++d) bits |= plan_.grid[d].divisor() > 1 ? plan_.grid_strides[d][slot] : 0;
+    for (int d = 0; d < plan_.grid_rank; ++d) bits |= plan_.grid[d].divisor() > 1 ? plan_.grid_stride(d, slot) : 0;
     return bits % kChunkBytes == 0;
   }
 
@@ -122,12 +122,10 @@ class Stager {
     const auto count = [&](const Staging::Loop& loop) { return loop.dim < 0 ? 1 : plan_.extents[loop.dim]; };
     if (count(staging.loops[1]) > count(staging.loops[0])) std::swap(staging.loops[0], staging.loops[1]);
     staging.first_loop = FastDivisor(count(staging.loops[0]));
-    const unsigned chunks = ceil_div(run * staging.element_bytes, kChunkBytes);
-    // A thread that finds an unaligned run's bounds takes several of its chunks.
-    const unsigned run_threads = staging.aligned || runs < plan_.map.threads / 2
-                                     ? std::bit_ceil(chunks)
-                                     : std::max(std::bit_floor(chunks) / 2, 2U);
-    staging.run_thread_bits = std::countr_zero(std::min<unsigned>(run_threads, plan_.map.threads));
+    const int chunks = ceil_div(
+        run * staging.element_bytes + (staging.aligned ? 0 : kChunkBytes - staging.element_bytes), kChunkBytes);
+    staging.run_threads = FastDivisor(std::min(chunks, plan_.map.threads));
+    staging.runs_at_once = plan_.map.threads / staging.run_threads.divisor();
     const int loose = staging.method == CopyMethod::elements ? run
                       : staging.aligned || slot != kOut      ? 0
                                                              : 2 * kChunkBytes / staging.element_bytes;
@@ -141,12 +139,12 @@ class Stager {
 
 }  // namespace
 
-Staging lay_out_box(const TilePlan& plan, Slot slot, bool separate, const DeviceLimits& limits) {
-  return Stager(plan, limits).stage(slot, separate);
+Staging lay_out_box(const TilePlan& plan, Slot slot, int run_dims, const DeviceLimits& limits) {
+  return Stager(plan, limits).stage(slot, run_dims);
 }
 
 int bank_cost(const TilePlan& plan, const Staging& staging) {
-  const int places = plan.folds_groups ? kGroup : 1;
+  const int places = plan.groups.folds ? kGroup : 1;
   const int access_bytes = std::clamp(places * staging.element_bytes, kBankBytes, kChunkBytes);
   const int together = kBanks * kBankBytes / access_bytes;  // threads served in one turn at best
   std::array<int, kBanks> last_unit{};
@@ -161,7 +159,7 @@ int bank_cost(const TilePlan& plan, const Staging& staging) {
     last_unit[bank] = unit;
   }
   const int most = *std::max_element(turns.begin(), turns.end());
-  return plan.folds_groups && staging.element_bytes == 2 ? ceil_div(most, 2) : most;
+  return plan.groups.folds && staging.element_bytes == 2 ? ceil_div(most, 2) : most;
 }
 
 }  // namespace sumexp::plan

@@ -11,9 +11,9 @@ inline constexpr int kLongRun = 512;
 inline constexpr int kBanks = 32;
 inline constexpr int kBankBytes = 4;
 
-// How an operand's box lies in a buffer of its own. `separate` keeps runs to one dimension, even where more are
+// How an operand's box lies in a buffer of its own. A run spans at most `run_dims` dimensions, even where more are
 // contiguous.
-Staging lay_out_box(const TilePlan& plan, Slot slot, bool separate, const DeviceLimits& limits);
+Staging lay_out_box(const TilePlan& plan, Slot slot, int run_dims, const DeviceLimits& limits);
 
 // How many times as long the first warp's read of a box takes as one of single places without bank conflicts.
 int bank_cost(const TilePlan& plan, const Staging& staging);

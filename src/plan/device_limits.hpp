@@ -11,6 +11,8 @@ struct DeviceLimits {
   int l2_bytes;
   bool has_sm90_features;  // bulk copies, clusters and dependent launches, in the chip and in this build's code for it
   int largest_cluster = 1;
+  float bytes_a_cycle = 0;         // that memory delivers in a multiprocessor's clock cycle
+  bool runs_grids_at_once = true;  // by cooperative launches
 };
 
 }  // namespace sumexp::plan

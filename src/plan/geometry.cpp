@@ -7,24 +7,31 @@
 
 namespace sumexp::plan {
 
-void Geometry::arrange(const RowProblem& problem, std::int64_t threads, std::int64_t lanes, std::int64_t rows) {
+void Geometry::arrange(const RowProblem& problem, std::int64_t slots, std::int64_t lanes, std::int64_t rows) {
   const auto log2_of = [](std::int64_t power) { return std::countr_zero(static_cast<std::uint64_t>(power)); };
-  map.threads = static_cast<int>(threads);
-  map.lane_bits = log2_of(lanes);
-  map.lane_shift = columns ? log2_of(threads / lanes) : 0;
-  map.warp_lane_bits = std::clamp(log2_of(kWarp) - map.lane_shift, 0, map.lane_bits);
-  // Warps and blocks exchange states only once, and the direct kernel has no loop over rows.
-  if (map.warp_lane_bits < map.lane_bits || strategy == Strategy::cluster || kernel == Kernel::direct) {
-    rows = std::min<std::int64_t>(rows, map.slots());
-  }
+  // Warps and blocks exchange states only once, and the kernels that stage nothing have no loop over rows.
+  const bool takes_turns =
+      lanes <= (columns ? 1 : kWarp) && (parts == 1 || strategy == Strategy::split) && is_staged(kernel);
+  if (!takes_turns) rows = std::min(rows, slots);
   extents[kInner] = static_cast<int>(std::min(rows, extent_of(problem, kInner)));
   extents[kOuter] = static_cast<int>(std::min(rows / extents[kInner], extent_of(problem, kOuter)));
+
+  // A thread for each element of the lanes' places leaves none idle, and has a warp read a dense tile in order.
+  const bool fits_columns = columns && lanes > 1 && kernel != Kernel::direct;
+  if (fits_columns) slots = std::int64_t{extents[kInner]} * extents[kOuter];
+  map.threads = static_cast<int>(round_up<std::int64_t>(slots * lanes, kWarp));
+  map.slots = static_cast<int>(fits_columns ? slots : map.threads / lanes);
+  const unsigned abreast = !columns ? 1 : fits_columns && extents[kInner] < kWarp ? extents[kInner] : map.slots;
+  map.columns = FastDivisor(abreast);
+  map.lane_bits = log2_of(lanes);
+  map.warp_lane_bits =
+      std::has_single_bit(abreast) ? std::clamp(log2_of(kWarp) - log2_of(abreast), 0, map.lane_bits) : 0;
 }
 
 Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes) {
   Geometry geometry;
   const std::int64_t threads = std::max<std::int64_t>(lanes, kUsualThreads);
-  geometry.arrange(problem, threads, lanes, threads / lanes);
+  geometry.arrange(problem, threads / lanes, lanes, threads / lanes);
   return geometry;
 }
 

@@ -12,7 +12,6 @@ namespace sumexp::plan {
 using Strategy = PlanHints::Strategy;
 
 inline constexpr int kUsualThreads = 128;
-inline constexpr int kResidentThreads = 1024;  // that a multiprocessor has registers for
 
 // The shape of a problem's tiles, and how a block's threads share one.
 struct Geometry {
@@ -23,8 +22,8 @@ struct Geometry {
   int extents[kTileDims] = {1, 1, 1};
   std::int64_t parts = 1;
 
-  // Sets the thread map, and the tile's rows to at most `rows`. Threads and lanes are powers of two.
-  void arrange(const RowProblem& problem, std::int64_t threads, std::int64_t lanes, std::int64_t rows);
+  // Sets the thread map, and the tile's rows to at most `rows`. `lanes` is a power of two.
+  void arrange(const RowProblem& problem, std::int64_t slots, std::int64_t lanes, std::int64_t rows);
 };
 
 // Whole rows of `lanes` threads each, for a launch that stages nothing.
@@ -37,6 +36,9 @@ Geometry merge_geometry(const RowProblem& problem, std::int64_t count);
 inline std::int64_t power_above(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(value < 1 ? 1 : value));
 }
+
+// The greatest one up to `value`, or 1.
+inline std::int64_t power_below(std::int64_t value) { return power_above(value / 2 + 1); }
 
 // The size of a grid dimension in the whole problem: the axis, then the row dimensions.
 inline std::int64_t extent_of(const RowProblem& problem, int dim) {

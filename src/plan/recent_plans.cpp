@@ -2,7 +2,7 @@
 
 namespace sumexp::plan {
 
-const TilePlan* RecentPlans::find(const RowProblem& problem, const PlanHints& hints, int device) {
+Launches* RecentPlans::find(const RowProblem& problem, const PlanHints& hints, int device) {
   constexpr std::intptr_t kWidestAlignment = 256;  // that a plan may depend on
   std::vector<std::int64_t>& layout = sought_.layout;
   layout = {problem.width,
@@ -15,6 +15,7 @@ const TilePlan* RecentPlans::find(const RowProblem& problem, const PlanHints& hi
             hints.lanes,
             hints.rows,
             hints.parts,
+            hints.blocks,
             hints.portable,
             hints.as_large,
             problem.rows.size()};
@@ -28,20 +29,18 @@ const TilePlan* RecentPlans::find(const RowProblem& problem, const PlanHints& hi
     for (int d = 0; d < problem.rows.size(); ++d) layout.push_back(operand.strides[d]);
   }
   sought_.settings = problem.settings;
+  sought_.settings.divisor = sought_.settings.class_weight = {};
 
   for (Entry& entry : entries_) {
-    if (entry.key != sought_) continue;
-    for (int slot = 0; slot < kSlots; ++slot)
-      entry.tiles.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
-    return &entry.tiles;
+    if (entry.key == sought_) return &entry.launches;
   }
   return nullptr;
 }
 
-void RecentPlans::keep(const TilePlan& tiles) {
+Launches& RecentPlans::keep(Launches launches) {
   Entry& entry = entries_.size() < kCapacity ? entries_.emplace_back() : entries_[oldest_++ % kCapacity];
   entry.key = sought_;
-  entry.tiles = tiles;
+  return entry.launches = std::move(launches);
 }
 
 }  // namespace sumexp::plan

@@ -3,19 +3,19 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/tile_plan.hpp"
+#include "plan/launches.hpp"
 #include "sumexp/context.hpp"
 
 namespace sumexp::plan {
 
-// The last few plans of one launch. Programs repeat their shapes, and planning takes a good part of a small call's
+// The last few plans. Programs repeat their shapes, and planning takes a good part of a small call's
 // time.
 class RecentPlans {
  public:
-  // The plan of an earlier problem that differs only in where its arrays lie, moved to this one's arrays; or null.
-  const TilePlan* find(const RowProblem& problem, const PlanHints& hints, int device);
+  // The plan of an earlier problem that differs only in where its arrays lie, or null.
+  Launches* find(const RowProblem& problem, const PlanHints& hints, int device);
   // Keeps the plan of the problem that `find` last missed.
-  void keep(const TilePlan& tiles);
+  Launches& keep(Launches launches);
 
  private:
   static constexpr std::size_t kCapacity = 16;
@@ -29,7 +29,7 @@ class RecentPlans {
 
   struct Entry {
     Key key;
-    TilePlan tiles;
+    Launches launches;
   };
 
   Key sought_;

@@ -14,6 +14,7 @@ struct Box {
   int origin;         // where the tile's first element is staged
   int run_bytes;
   int counts[2];
+  bool is_at_end;  // of its operand, so that a whole chunk might reach past that
 };
 
 struct Tile {
@@ -29,18 +30,25 @@ struct Range {
   int end;
 };
 
-SUMEXP_INLINE int tile_extent(const TilePlan& plan, int dim, int index) {
+SUMEXP_INLINE int tile_extent(const GridPlan& plan, int dim, int index) {
   return index + 1 == plan.grid[dim].divisor() ? plan.last_extents[dim] : plan.extents[dim];
 }
 
 // Fills in what concerns one slot. Slot 0 also fills in the rest.
-SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile) {
-  int rest = plan.rereads ? plan.blocks - 1 - block : block;
+SUMEXP_INLINE void locate(const TilePlan& plan, int number, int slot, Tile& tile) {
+  int rest = plan.rereads ? plan.tiles - 1 - number : number;
+  if (plan.sharers.divisor() > 1) {
+    const auto [rows, part] = plan.grid[kAxis].divide(rest);
+    const auto [others, sharer] = plan.sharers.divide(rows);
+    const auto [beyond, near] = plan.between.divide(others);
+    rest = ((beyond * plan.sharers.divisor() + sharer) * plan.between.divisor() + near) * plan.grid[kAxis].divisor() +
+           part;
+  }
   std::int64_t offset = 0;
   const auto step = [&](int d) {
     const auto [quotient, index] = plan.grid[d].divide(rest);
     rest = quotient;
-    offset += index * plan.grid_strides[d][slot];
+    offset += index * plan.grid_stride(d, slot);
     return index;
   };
   int extents[kTileDims];
@@ -58,7 +66,7 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile)
   if (slot >= kStagedSlots) return;
 
   const Staging& staging = plan.staging[slot];
-  Box box{origin, 0, 0, staging.element_bytes, {1, 1}};
+  Box box{origin, 0, 0, staging.element_bytes, {1, 1}, false};
   for (int d = 0; d < kTileDims; ++d) {
     if ((staging.run_dims >> d & 1) != 0) box.run_bytes *= extents[d];
     if (staging.loops[0].dim == d) box.counts[0] = extents[d];
@@ -68,6 +76,12 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int block, int slot, Tile& tile)
   box.global -= below_origin;
   box.shared = staging.offset + static_cast<int>(reinterpret_cast<std::uintptr_t>(box.global) % kChunkBytes);
   box.origin = box.shared + below_origin;
+  if (!staging.aligned && staging.method == CopyMethod::chunks) {
+    std::int64_t end = offset - below_origin + box.run_bytes;
+    for (int i = 0; i < 2; ++i)
+      end += staging.loops[i].global_stride > 0 ? (box.counts[i] - 1) * staging.loops[i].global_stride : 0;
+    box.is_at_end = end + kChunkBytes > staging.reach;
+  }
   tile.boxes[slot] = box;
 }
 
@@ -128,36 +142,56 @@ SUMEXP_INLINE void for_each_bulk(const Staging& staging, const Box& box, const R
 
 // Calls `copy(global, shared, bytes)` for each chunk that falls to `thread`. Only a read's may have under 16 bytes.
 template <bool kLoads, class Copy>
-SUMEXP_INLINE void for_each_chunk(const Staging& staging, const Box& box, const Range* ranges, int thread, int threads,
+SUMEXP_INLINE void for_each_chunk(const Staging& staging, const Box& box, const Range* ranges, int thread,
                                   Copy&& copy) {
-  const int bits = staging.run_thread_bits;
-  const int own_byte = (thread & ((1 << bits) - 1)) * kChunkBytes;
-  const int runs_at_once = threads >> bits;
+  const auto [own_run, own_chunk] = staging.run_threads.divide(thread);
+  const int runs_at_once = staging.runs_at_once;
+  const int step = staging.run_threads.divisor() * kChunkBytes;
+  if (own_run >= runs_at_once) return;
   SUMEXP_NO_UNROLL
   for (int j = 0; j < box.counts[1]; ++j) {
-    if (staging.aligned && staging.clip == Clip::none) {
+    if (kLoads && (staging.clip != Clip::none || box.is_at_end)) {
       SUMEXP_NO_UNROLL
-      for (int byte = own_byte; byte < box.run_bytes; byte += kChunkBytes << bits) {
-        Run run = whole_run(staging, box, thread >> bits, j);
-        run.global += byte;
-        run.shared += byte;
+      for (int i = own_run; i < box.counts[0]; i += runs_at_once) {
+        const Run run = chunks_of_run<kLoads>(staging, box, ranges, i, j);
         SUMEXP_NO_UNROLL
-        for (int i = thread >> bits; i < box.counts[0]; i += runs_at_once) {
-          copy(run.global, run.shared, kChunkBytes);
-          run.global += runs_at_once * staging.loops[0].global_stride;
-          run.shared += runs_at_once * staging.loops[0].shared_stride;
+        for (int byte = run.begin + own_chunk * kChunkBytes; byte < run.end; byte += step) {
+          copy(run.global + byte, run.shared + byte, run.end - byte < kChunkBytes ? run.end - byte : kChunkBytes);
         }
       }
       continue;
     }
+    // A thread keeps to one chunk of each run, so that it only steps from run to run.
     SUMEXP_NO_UNROLL
-    for (int i = thread >> bits; i < box.counts[0]; i += runs_at_once) {
-      const Run run = chunks_of_run<kLoads>(staging, box, ranges, i, j);
-      SUMEXP_NO_UNROLL
-      for (int byte = run.begin + own_byte; byte < run.end; byte += kChunkBytes << bits) {
-        copy(run.global + byte, run.shared + byte,
-             kLoads && run.end - byte < kChunkBytes ? run.end - byte : kChunkBytes);
+    for (int byte = own_chunk * kChunkBytes;
+         byte < box.run_bytes + (staging.aligned ? 0 : kChunkBytes - staging.element_bytes); byte += step) {
+      Run run = whole_run(staging, box, own_run, j);
+      run.global += byte;
+      run.shared += byte;
+      const auto for_each_run = [&](auto&& body) {
+        const auto take = [&] {
+          body();
+          run.global += runs_at_once * staging.loops[0].global_stride;
+          run.shared += runs_at_once * staging.loops[0].shared_stride;
+        };
+        int left = box.counts[0] - own_run;
+        SUMEXP_NO_UNROLL
+        for (; left > 3 * runs_at_once; left -= 4 * runs_at_once) take(), take(), take(), take();
+        SUMEXP_NO_UNROLL
+        for (; left > 0; left -= runs_at_once) take();
+      };
+      if (staging.aligned) {
+        for_each_run([&] { copy(run.global, run.shared, kChunkBytes); });
+        continue;
       }
+      for_each_run([&] {
+        const int phase = run.shared & (kChunkBytes - 1);
+        const int left = box.run_bytes - byte + phase;
+        if (kLoads ? left > 0 : left >= kChunkBytes && byte >= phase) {
+          copy(reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(run.global) & -kChunkBytes),
+               run.shared - phase, kChunkBytes);
+        }
+      });
     }
   }
 }
@@ -191,22 +225,22 @@ struct RowPosition {
   bool exists;  // if not, the position is the first row's
 };
 
-SUMEXP_INLINE RowPosition position_of(const TilePlan& plan, const int (&extents)[kTileDims], int row) {
+SUMEXP_INLINE RowPosition position_of(const GridPlan& plan, const int (&extents)[kTileDims], int row) {
   const auto [outer, inner] = plan.inner_rows.divide(row);
   const bool exists = inner < extents[kInner] && outer < extents[kOuter];
   return {exists ? inner : 0, exists ? outer : 0, exists};
 }
 
-// For the direct kernel, which has at most two row dimensions: a block's part, and a row's position in the whole
-// problem.
+// For the kernels that stage nothing, which have at most two row dimensions: a tile's part, and a row's position in the
+// whole problem.
 struct DirectRow {
   int part;
   int places;
   RowPosition position;
 };
 
-SUMEXP_INLINE DirectRow locate_directly(const TilePlan& plan, int block, int row) {
-  const auto [rest, part] = plan.grid[kAxis].divide(plan.rereads ? plan.blocks - 1 - block : block);
+SUMEXP_INLINE DirectRow locate_directly(const GridPlan& plan, int number, int row) {
+  const auto [rest, part] = plan.grid[kAxis].divide(plan.rereads ? plan.tiles - 1 - number : number);
   const auto [outer, inner] = plan.grid[kInner].divide(rest);
   const int extents[kTileDims] = {tile_extent(plan, kAxis, part), tile_extent(plan, kInner, inner),
                                   tile_extent(plan, kOuter, outer)};
@@ -217,7 +251,7 @@ SUMEXP_INLINE DirectRow locate_directly(const TilePlan& plan, int block, int row
 }
 
 // How many of a row's states in kStatesIn fall to a tile with this extent along the axis.
-SUMEXP_INLINE int states_to_merge(const TilePlan& plan, int extent) {
+SUMEXP_INLINE int states_to_merge(const GridPlan& plan, int extent) {
   return plan.parts == Parts::of_states ? extent : plan.states_in;
 }
 

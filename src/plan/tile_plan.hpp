@@ -16,10 +16,11 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kMaxCluster = 16;
 inline constexpr int kChunkBytes = 16;
-inline constexpr int kGroup = 4;      // adjacent places that a lane may take in one access
-inline constexpr int kMostHeld = 24;  // places that a thread may keep in registers
-inline constexpr int kMaxNarrowThreads = 256;
+inline constexpr int kGroup = 4;            // adjacent places that a lane may take in one access
+inline constexpr int kMostHeld = 24;        // places that a thread may keep in registers
+inline constexpr int kMostHeldDoubles = 8;  // in the narrow kernel
 inline constexpr int kStagedSlots = kUpstream + 1;
+inline constexpr int kRangeBytes = 12;     // of shared memory, for a row's visible range and the count of its mask
 inline constexpr int kHeaderBytes = 1024;  // of shared memory, for two Tiles and the barriers
 
 enum TileDim : std::uint8_t { kAxis, kInner, kOuter };
@@ -27,10 +28,23 @@ inline constexpr int kTileDims = 3;
 inline constexpr int kGridDims = kMaxRank + 1;
 
 enum class Kernel : std::uint8_t {
-  lanes,   // the threads that share a row go over its staged places twice
-  narrow,  // a thread holds a whole staged row in registers
-  direct,  // nothing is staged: threads hold their places in registers, which is quickest while latency counts
+  lanes,     // the threads that share a row go over its staged places twice
+  resident,  // the same, in blocks that stay and take tiles in turn
+  narrow,    // a thread holds a whole staged row in registers
+  direct,    // nothing is staged: threads hold their places in registers, which is quickest while latency counts
+  stream,    // nothing is staged or emitted: threads fold their places as these come from global memory
 };
+
+constexpr bool is_staged(Kernel kernel) { return kernel != Kernel::direct && kernel != Kernel::stream; }
+
+// How many threads of a kernel a multiprocessor has registers for. Kernels are compiled to keep to this.
+constexpr int resident_threads(Kernel kernel, int accumulator_bytes) {
+  return accumulator_bytes == 8 || kernel == Kernel::narrow ? 512 : kernel == Kernel::resident ? 768 : 1024;
+}
+
+constexpr int most_threads(Kernel kernel) {
+  return kernel == Kernel::narrow ? 256 : kernel == Kernel::resident ? 384 : kMaxThreads;
+}
 
 enum class CopyMethod : std::uint8_t {
   none,
@@ -66,8 +80,9 @@ struct Staging {
   std::int64_t element_stride = 0;  // in global memory, within a run
   FastDivisor elements_a_run = {};  // that are copied one at a time: all, or those at the ends of a run that is written
   FastDivisor first_loop = {};
+  FastDivisor run_threads = {};  // that share a run's chunks
+  int runs_at_once = 0;
   int loose_elements = 0;  // in the box: elements_a_run for each run
-  int run_thread_bits = 0;
   int element_bytes = 0;
   std::uint8_t run_dims = 0;  // a bit for each TileDim
   CopyMethod method = CopyMethod::none;
@@ -77,69 +92,108 @@ struct Staging {
 };
 
 // Which thread takes which places. A row's lanes take its places in turn, and a block has `slots` rows under way.
+// Successive threads take `columns` slots, and then the same slots' next lanes. Threads past the last slot have no row.
 struct ThreadMap {
   int threads = 0;
+  int slots = 0;
+  FastDivisor columns;
   int lane_bits = 0;
-  int lane_shift = 0;       // the thread index has this many bits of the slot below the lane
-  int warp_lane_bits = 0;   // of the lanes that share a warp
+  int warp_lane_bits = 0;   // of the lanes that merge by shuffles
   int interleave_bits = 0;  // if not 0, log2 of the warps, which take rows in turn to spread over the banks
 
   [[nodiscard]] SUMEXP_INLINE int lanes() const { return 1 << lane_bits; }
-  [[nodiscard]] SUMEXP_INLINE int slots() const { return threads >> lane_bits; }
-  [[nodiscard]] SUMEXP_INLINE int lane_of(int thread) const { return (thread >> lane_shift) & (lanes() - 1); }
+  [[nodiscard]] SUMEXP_INLINE int lane_of(int thread) const { return columns.divide(thread).quotient & (lanes() - 1); }
   [[nodiscard]] SUMEXP_INLINE int slot_of(int thread) const {
     if (interleave_bits != 0) return ((thread % kWarp) >> lane_bits << interleave_bits) + thread / kWarp;
-    return (thread & ((1 << lane_shift) - 1)) | (thread >> (lane_shift + lane_bits) << lane_shift);
+    const auto [rest, column] = columns.divide(thread);
+    return (rest >> lane_bits) * columns.divisor() + column;
+  }
+  // How many states a block's warps leave for each other in shared memory.
+  [[nodiscard]] SUMEXP_INLINE int posted_states() const {
+    return warp_lane_bits < lane_bits ? slots << (lane_bits - warp_lane_bits) : 0;
   }
 };
 
-// What the blocks along the axis have to do with each other.
+// What the tiles along the axis have to do with each other.
 enum class Parts : std::uint8_t {
   independent,  // each has a whole row, writes its own state, or reads all states
   cluster,      // they merge through each other's shared memory
+  grid,         // they merge through global memory, in a launch whose blocks all run at once
   of_states,    // the axis runs over kStatesIn, and each merges its share of them
 };
 
-struct TilePlan {
+// A launch that stages nothing needs only this, and its smaller arguments take the host less time.
+struct GridPlan {
   ThreadMap map;
   Kernel kernel = Kernel::lanes;
   Parts parts = Parts::independent;
   // This is a split's second pass over the inputs. It may read them before the first has ended, and goes from the last
   // tile to the first to find them in the cache.
   bool rereads = false;
-  // Lanes take their places in groups, which are aligned alike in all the operands of that pass.
-  bool folds_groups = false;
-  bool emits_groups = false;
-  bool clips = false;        // some Staging does
-  bool scans_mask = false;   // to narrow the visible ranges
-  bool shares_mask = false;  // all rows of a tile have the same
-  // The L2 cache is asked for the inputs of a small problem while the previous kernel still runs. In a large one,
-  // each block from `first_lookout` on asks for those of the block `lookahead` after it.
-  bool prefetches = false;
-  int lookahead = 0;
-  int first_lookout = 0;
-  int blocks = 0;
+  bool prefetches = false;  // the L2 cache is asked for its inputs while the previous kernel still runs
+  int tiles = 0;
+  int blocks = 0;  // fewer for the resident kernel
   int shared_bytes = 0;
   int states_offset = 0;
-  int ranges_offset = 0;
-  int range_stride = 0;  // 1 for a range a row, 0 for one that covers all rows
   int states_in = 0;
   int rows = 0;  // in a whole tile
   FastDivisor inner_rows;
   int extents[kTileDims] = {};
   int last_extents[kTileDims] = {};
   std::uint32_t present = 0;  // a bit for each Slot
-  std::uint32_t staged_inputs = 0;
   int grid_rank = 0;
   FastDivisor grid[kGridDims];  // tiles along each dimension, the axis first
 
   DType dtypes[kSlots] = {};
   std::byte* data[kSlots] = {};
   std::int64_t strides[kTileDims][kSlots] = {};  // in bytes; kQuery has elements of 1 byte
-  Staging staging[kStagedSlots];
-  std::int64_t grid_strides[kGridDims][kSlots] = {};  // from tile to tile
+  std::int64_t part_strides[kSlots] = {};        // from tile to tile along the axis
 
   [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return (present >> slot & 1U) != 0; }
+  [[nodiscard]] SUMEXP_INLINE bool merges_parts() const { return parts == Parts::cluster || parts == Parts::grid; }
 };
+
+// Whether lanes take their places in groups, which are then aligned alike in all the operands of that pass.
+struct Grouping {
+  bool folds = false;
+  bool emits = false;
+};
+
+struct TilePlan : GridPlan {
+  Grouping groups;
+  Grouping maskless_groups;  // for rows whose mask turns out to keep one solid span
+  bool clips = false;        // some Staging does
+  bool scans_mask = false;   // to narrow the visible ranges
+  bool shares_mask = false;  // all rows of a tile have the same
+  // From tile `first_lookout` on, a block asks the L2 cache for the tile `lookahead` after its own. Of resident blocks,
+  // only the first `lookouts` do.
+  int lookahead = 0;
+  int first_lookout = 0;
+  int lookouts = 0;
+  int ranges_offset = 0;
+  int range_stride = 0;  // 1 for a range a row, 0 for one that covers all rows
+  std::uint32_t staged_inputs = 0;
+  int team_bits = 0;           // of the threads that merge a row's states for Parts::grid
+  std::byte* board = nullptr;  // where they meet: a letter for each row of each block
+  // Blocks that start together would all get their tiles at the same late moment, and then leave memory idle while they
+  // compute. So these of the first to run start one after another, as fast as memory serves them.
+  int staggered_begin = 0;
+  int staggered_end = 0;
+  float cycles_a_block = 0;
+  // Tiles that share memory are taken one after another, to find it in the cache. `sharers` counts
+  // them, and `between` the rows' tiles from one to the next in the grid's order.
+  FastDivisor sharers;
+  FastDivisor between;
+
+  Staging staging[kStagedSlots];
+  std::int64_t row_strides[kGridDims - 1][kSlots] = {};  // from tile to tile along the row dimensions
+
+  [[nodiscard]] SUMEXP_INLINE std::int64_t grid_stride(int dim, int slot) const {
+    return dim == kAxis ? part_strides[slot] : row_strides[dim - 1][slot];
+  }
+};
+
+// A letter holds a state, with a stamp after each 12 bytes of it.
+SUMEXP_INLINE constexpr int letter_bytes(int state_bytes) { return (state_bytes + 11) / 12 * kChunkBytes; }
 
 }  // namespace sumexp::plan

@@ -33,8 +33,8 @@ std::shared_ptr<CUstream_st> new_stream() {
   return {stream, cudaStreamDestroy};
 }
 
-// One shape for each strategy: many short rows, a block a row, a cluster, and a split with scratch memory.
-const std::array kShapes = {Dims{5000, 10}, Dims{300, 2049}, Dims{40, 100003}, Dims{1, 3000001}};
+// One shape for each strategy: many short rows, a block a row, a cluster, a split with scratch memory, and a grid.
+const std::array kShapes = {Dims{5000, 10}, Dims{300, 2049}, Dims{40, 100003}, Dims{1, 900001}, Dims{3, 1500001}};
 
 struct Problem {
   explicit Problem(const Dims& shape, int seed = 0)

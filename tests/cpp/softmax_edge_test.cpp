@@ -69,6 +69,36 @@ TEST_P(SoftmaxEdge, AMaskedRowWithNothingLeftIsZero) {
   }
 }
 
+// Kernels skip what lies outside a mask's span, and do not apply a mask that is solid within it.
+TEST_P(SoftmaxEdge, APaddingMaskMayStartLateAndHaveAHole) {
+  constexpr std::int64_t kHeads = 17;
+  struct Span {
+    std::int64_t begin, end, hole;
+  };
+  const std::vector<Span> spans = {{0, 700, -1}, {13, 611, -1}, {5, 650, 300}, {0, 0, -1}, {64, 65, -1}, {0, 640, 638}};
+  const auto count = static_cast<std::int64_t>(spans.size());
+  for (const std::int64_t width : {701, 1024}) {
+    for (const bool heads_first : {false, true}) {
+      Values keep;
+      Values scores(kHeads * count * width);
+      Values expected(scores.size());
+      for (std::int64_t i = 0; i < count * width; ++i) {
+        const auto [begin, end, hole] = spans[i / width];
+        const std::int64_t place = i % width;
+        keep.push_back(place >= begin && place < end && place != hole ? 1 : 0);
+        for (std::int64_t head = 0; head < kHeads; ++head) {
+          const std::int64_t at = (heads_first ? head * count + i / width : i / width * kHeads + head) * width + place;
+          scores[at] = keep.back() != 0 ? 1 : kNan;
+          expected[at] = keep.back() != 0 ? 1 / static_cast<double>(end - begin - (hole < 0 ? 0 : 1)) : 0;
+        }
+      }
+      const Array x = array(heads_first ? Dims{kHeads, count, width} : Dims{count, kHeads, width}, scores);
+      const Array mask = array(heads_first ? Dims{count, width} : Dims{count, 1, width}, keep, DType::boolean);
+      EXPECT_TRUE(holds(softmax(x, {.mask = mask}, context()), expected)) << width << ' ' << heads_first;
+    }
+  }
+}
+
 TEST_P(SoftmaxEdge, HiddenPlacesHaveNoEffect) {
   const Array x = array({4}, {3, 3, kNan, kInf});
   const Array grad = array({4}, {1, 3, kInf, kNan});

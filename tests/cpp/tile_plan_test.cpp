@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/layout.hpp"
+#include "ops/row_ops.hpp"
 #include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
 #include "plan/tile_index.hpp"
@@ -16,13 +17,14 @@
 namespace sumexp::plan {
 namespace {
 
-constexpr DeviceLimits kH100{132, 2048, 228 << 10, 227 << 10, 50 << 20, true, 16};
+constexpr DeviceLimits kH100{132, 2048, 228 << 10, 227 << 10, 50 << 20, true, 16, 1700};
 constexpr std::array kDevices = {
     kH100,
     DeviceLimits{170, 1536, 100 << 10, 99 << 10, 96 << 20, true, 8},  // RTX 5090
     DeviceLimits{108, 2048, 164 << 10, 163 << 10, 40 << 20, false},   // A100
     DeviceLimits{80, 2048, 96 << 10, 96 << 10, 6 << 20, false},       // V100
     DeviceLimits{40, 1024, 64 << 10, 64 << 10, 4 << 20, false},       // T4
+    DeviceLimits{4, 2048, 228 << 10, 227 << 10, 16 << 10, true, 2},   // for which small problems are large
 };
 
 // An address that is never followed.
@@ -60,13 +62,15 @@ class Generator {
       problem.operands[slot] = operand(problem, slot, own, order, is_tidy);
     }
     problem.settings.causal = below(4) == 0;
+    if (!problem[kOut] && below(2) == 0) problem.op = RowOp::logsumexp;
     return problem;
   }
 
   PlanHints hints() {
     if (below(2) == 0) return {.as_large = below(2) == 0};
     const auto maybe = [&](double most) { return below(2) == 0 ? 0 : static_cast<int>(up_to(most)); };
-    return {static_cast<Strategy>(below(4)), maybe(2048), maybe(1024), maybe(2000), maybe(100), false, below(2) == 0};
+    return {static_cast<Strategy>(below(5)), maybe(2048), maybe(1024),  maybe(2000), maybe(100),
+            below(4) == 0 ? maybe(100) : 0,  false,       below(2) == 0};
   }
 
  private:
@@ -88,16 +92,18 @@ class Generator {
 
 void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
   EXPECT_GE(plan.blocks, 1);
-  EXPECT_TRUE(plan.map.threads % kWarp == 0 && plan.map.threads <= kMaxThreads && plan.map.slots() >= 1);
+  EXPECT_TRUE(plan.map.threads % kWarp == 0 && plan.map.threads <= most_threads(plan.kernel) && plan.map.slots >= 1);
   EXPECT_LE(plan.shared_bytes, limits.shared_bytes_per_block);
-  const bool exchanges = plan.parts == Parts::cluster || plan.map.warp_lane_bits < plan.map.lane_bits;
+  const bool exchanges = plan.merges_parts() || plan.map.warp_lane_bits < plan.map.lane_bits;
   const int share = ceil_div(plan.extents[kAxis], plan.map.lanes());
-  EXPECT_TRUE(plan.kernel == Kernel::lanes || share <= kMostHeld);
+  EXPECT_TRUE((plan.kernel != Kernel::direct && plan.kernel != Kernel::narrow) || share <= kMostHeld);
   EXPECT_TRUE(plan.kernel != Kernel::narrow ||
-              (plan.map.lanes() == 1 && plan.map.threads <= kMaxNarrowThreads && plan.grid[kAxis].divisor() == 1));
-  EXPECT_TRUE(plan.kernel != Kernel::direct || (plan.rows <= plan.map.slots() && plan.grid_rank == kTileDims));
-  EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots());
+              (plan.map.lanes() == 1 && plan.map.slots == plan.map.threads && plan.grid[kAxis].divisor() == 1));
+  EXPECT_TRUE(is_staged(plan.kernel) || (plan.rows <= plan.map.slots && plan.grid_rank == kTileDims));
+  EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots);
   EXPECT_TRUE(plan.parts != Parts::cluster || plan.grid[kAxis].divisor() <= limits.largest_cluster);
+  EXPECT_TRUE(plan.parts != Parts::grid || plan.grid[kAxis].divisor() <= plan.blocks);
+  EXPECT_TRUE(plan.kernel == Kernel::resident || plan.blocks == plan.tiles);
   for (const Staging& staging : plan.staging)
     EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);
 }
@@ -108,7 +114,7 @@ std::intptr_t address_of(const TilePlan& plan, const std::byte* origin, int slot
          row.outer * plan.strides[kOuter][slot];
 }
 
-// Like Block::replay, for the direct kernel.
+// Like Block::replay, for the kernels that stage nothing.
 std::int64_t replay_directly(const TilePlan& plan, int block, std::vector<std::intptr_t>& written) {
   std::int64_t places = 0;
   for (int thread = 0; thread < plan.map.threads; ++thread) {
@@ -141,7 +147,7 @@ class Block {
     }
     std::int64_t places = 0;
     for (int thread = 0; thread < plan_.map.threads; ++thread) {
-      for (int row = plan_.map.slot_of(thread); row < plan_.rows; row += plan_.map.slots()) {
+      for (int row = plan_.map.slot_of(thread); row < plan_.rows; row += plan_.map.slots) {
         places += take_row(row, plan_.map.lane_of(thread));
       }
     }
@@ -178,8 +184,7 @@ class Block {
     for (int thread = 0; thread < threads; ++thread) {
       if (staging.method == CopyMethod::bulk)
         for_each_bulk<kLoads>(staging, box, ranges_.data(), thread, threads, chunks);
-      if (staging.method == CopyMethod::chunks)
-        for_each_chunk<kLoads>(staging, box, ranges_.data(), thread, threads, chunks);
+      if (staging.method == CopyMethod::chunks) for_each_chunk<kLoads>(staging, box, ranges_.data(), thread, chunks);
     }
     for (int index = 0; index < staging.loose_elements; ++index) {
       const Element element = loose_element<kLoads>(staging, box, index);
@@ -195,7 +200,7 @@ class Block {
   // Reads the operands from `first_slot` on, and writes kOut if it lies below `end_slot`.
   void visit_place(const RowPosition& row, int place, int first_slot, int end_slot, bool starts_group) {
     for (int slot = first_slot; slot < end_slot; ++slot) {
-      if (!plan_.has(static_cast<Slot>(slot))) continue;
+      if (!plan_.has(static_cast<Slot>(slot)) || (slot == kMask && drops_mask_)) continue;
       const std::intptr_t global = address_of(plan_, tile_.origins[slot], slot, row, place);
       const int shared = staged_at(slot, row, place);
       faults_ +=
@@ -228,10 +233,12 @@ class Block {
     const RowPosition row = position_of(plan_, tile_.extents, index);
     if (!row.exists) return 0;
     const Range range = ranges_.at(static_cast<std::size_t>(index) * plan_.range_stride);
-    int places = pass(row, lane, range, plan_.folds_groups, 0, kOut);
-    pass(row, lane, range, plan_.emits_groups, 0, kPlaceSlots);
+    drops_mask_ = plan_.scans_mask && index % 2 == 0;
+    const Grouping groups = drops_mask_ ? plan_.maskless_groups : plan_.groups;
+    int places = pass(row, lane, range, groups.folds, 0, kOut);
+    pass(row, lane, range, groups.emits, 0, kPlaceSlots);
     for (const Range hidden : {Range{0, range.begin}, Range{range.end, tile_.extents[kAxis]}}) {
-      places += pass(row, lane, hidden, plan_.emits_groups, kOut, kPlaceSlots);
+      places += pass(row, lane, hidden, groups.emits, kOut, kPlaceSlots);
     }
     return places;
   }
@@ -241,6 +248,7 @@ class Block {
   std::vector<std::intptr_t> shared_;
   std::vector<std::intptr_t> emitted_;
   std::vector<Range> ranges_;
+  bool drops_mask_ = false;
   int faults_ = 0;
 };
 
@@ -265,13 +273,13 @@ TEST(TilePlan, TakesEachPlaceOnceAndWritesEachResultOnce) {
     const RowPlan row_plan(problem, limits, generator.hints());
     SCOPED_TRACE(testing::Message() << "seed " << seed << '\n' << row_plan.describe());
     std::vector<std::intptr_t> written;
-    row_plan.for_each_launch(fake_address(16), [&](const TilePlan& plan) {
+    row_plan.launches().for_each(problem, fake_address(16), [&](const TilePlan& plan) {
       expect_within_limits(plan, limits);
       if (plan.parts == Parts::of_states) return;
       std::int64_t places = 0;
-      for (int block = 0; block < plan.blocks && !HasFailure(); ++block) {
-        places += plan.kernel == Kernel::direct ? replay_directly(plan, block, written)
-                                                : Block(plan, block, generator).replay(written);
+      for (int block = 0; block < plan.tiles && !HasFailure(); ++block) {
+        places += !is_staged(plan.kernel) ? replay_directly(plan, block, written)
+                                          : Block(plan, block, generator).replay(written);
       }
       EXPECT_EQ(places, problem.width * problem.rows.product());
     });
@@ -287,13 +295,13 @@ TEST(TilePlan, StaysWithinEachDevicesLimitsAndItsScratch) {
     const DeviceLimits& limits = kDevices.at(seed % kDevices.size());
     const RowPlan row_plan(problem, limits, seed % 2 == 0 ? PlanHints{} : generator.hints());
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    const std::int64_t state_bytes = 2L * size_of(problem.accumulator);
-    row_plan.for_each_launch(fake_address(16), [&](const TilePlan& plan) {
+    const int state_bytes = ops::state_fields(problem.op) * size_of(problem.accumulator);
+    row_plan.launches().for_each(problem, fake_address(16), [&](const TilePlan& plan) {
       expect_within_limits(plan, limits);
       if (!plan.has(kStatesOut)) return;
       const std::int64_t end =
           number_of(plan.data[kStatesOut]) + plan.grid[kAxis].divisor() * problem.rows.product() * state_bytes;
-      EXPECT_LE(end, 16 + row_plan.scratch_values() * size_of(problem.accumulator));
+      EXPECT_LE(end, 16 + row_plan.launches().scratch_bytes());
     });
   }
 }
@@ -309,7 +317,7 @@ TEST(TilePlan, PartialStatesStayUnderOnePercentOfADenseInput) {
     problem.operands[kScores] = problem.operands[kOut] = {
         {fake_address(256), DType::bfloat16}, columns ? problem.rows[0] : 1, {columns ? 1 : problem.width}};
     const RowPlan row_plan(problem, kDevices.at(seed % kDevices.size()), {});
-    ASSERT_LE(row_plan.scratch_values() * 4, problem.width * problem.rows[0] * 2 / 100 + (4 << 20))
+    ASSERT_LE(row_plan.launches().scratch_bytes(), problem.width * problem.rows[0] * 2 / 100 + (4 << 20))
         << row_plan.describe();
   }
 }
@@ -320,22 +328,25 @@ TEST(RecentPlans, ServeTheSameProblemAtOtherAddressesAndNoOther) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RowProblem problem = Generator(seed).problem(1e6);
     const int device = seed;  // so that no earlier problem can match
-    const RowPlan first(problem, kH100, {});
-    if (!first.is_single_launch()) continue;
     EXPECT_EQ(recent.find(problem, {}, device), nullptr);
-    first.for_each_launch(nullptr, [&](const TilePlan& plan) { recent.keep(plan); });
+    recent.keep(RowPlan(problem, kH100, {}).launches());
 
     for (int slot = 0; slot < kSlots; ++slot) {
       RowOperand& operand = problem.operands[slot];
       if (operand) operand.data = fake_address(number_of(operand.data) + 512L * (slot + 1));
     }
-    const TilePlan* found = recent.find(problem, {}, device);
+    Launches* const found = recent.find(problem, {}, device);
     ASSERT_NE(found, nullptr);
-    RowPlan(problem, kH100, {}).for_each_launch(nullptr, [&](const TilePlan& plan) {
-      EXPECT_TRUE(std::ranges::equal(found->data, plan.data));
-      EXPECT_TRUE(std::ranges::equal(found->staging, plan.staging, {}, &Staging::offset, &Staging::offset));
-      EXPECT_EQ(found->blocks, plan.blocks);
-    });
+    const auto summary = [&](Launches launches) {
+      std::vector<std::intptr_t> numbers;
+      launches.for_each(problem, fake_address(256), [&](const TilePlan& plan) {
+        for (const std::byte* data : plan.data) numbers.push_back(number_of(data));
+        for (const Staging& staging : plan.staging) numbers.push_back(staging.offset);
+        numbers.push_back(plan.blocks);
+      });
+      return numbers;
+    };
+    EXPECT_EQ(summary(*found), summary(RowPlan(problem, kH100, {}).launches()));
 
     std::vector<RowProblem> others(5, problem);
     others[0].width += 1;

@@ -62,7 +62,7 @@ __device__ __forceinline__ void load_box(const plan::Staging& staging, const pla
       if (whole < bytes) load_chunk(shared + whole, global + whole, bytes - whole, end);
     });
   } else if (staging.method == plan::CopyMethod::chunks) {
-    plan::for_each_chunk<true>(staging, box, ranges, thread, threads, [&](std::byte* global, int shared, int bytes) {
+    plan::for_each_chunk<true>(staging, box, ranges, thread, [&](std::byte* global, int shared, int bytes) {
       load_chunk(shared, global, bytes, end);
     });
   } else {
@@ -84,9 +84,9 @@ __device__ __forceinline__ void store_box(const plan::Staging& staging, const pl
       is_sending = true;
     });
   } else if (staging.method == plan::CopyMethod::chunks) {
-    plan::for_each_chunk<false>(
-        staging, box, nullptr, thread, threads,
-        [](std::byte* global, int shared, int /*bytes*/) { *as_global<uint4>(global) = *shared_at<uint4>(shared); });
+    plan::for_each_chunk<false>(staging, box, nullptr, thread, [](std::byte* global, int shared, int /*bytes*/) {
+      *as_global<uint4>(global) = *shared_at<uint4>(shared);
+    });
   }
   // From the last thread down, since the first hands over a run.
   SUMEXP_NO_UNROLL

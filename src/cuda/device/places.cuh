@@ -15,12 +15,12 @@ __device__ __forceinline__ bool mask_hides(Word word, DType dtype) {
   return static_cast<Word>(word << (is_floating(dtype) ? 1 : 0)) == 0;
 }
 
-// Loads and scores the places. `fetch(Stored{}, slot, keep)` calls `keep(i, value)` with each one's element of an
-// operand.
-template <class Variant, int N, class Fetch, class T = typename Variant::T>
-__device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const TileArguments<T>& arguments,
+// Loads the places, and scores them unless `kIsScored` is false. `fetch(Stored{}, slot, keep)` calls `keep(i, value)`
+// with each one's element of an operand.
+template <class Variant, bool kIsScored = true, int N, class Plan, class Fetch, class T = typename Variant::T>
+__device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const TileArguments<T, Plan>& arguments,
                                             const ops::Scaling<T>& scaling, Fetch&& fetch) {
-  const plan::TilePlan& plan = arguments.plan;
+  const plan::GridPlan& plan = arguments.plan;
   const auto load = [&]<Slot kSlot>(std::integral_constant<Slot, kSlot>, auto&& keep) {
     if constexpr (Variant::may_have(kSlot)) {
       if (!Variant::reads(plan, kSlot)) return;
@@ -35,7 +35,7 @@ __device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const Ti
 #pragma unroll
     for (auto& place : places) ops::cap(place, arguments.constants);
   }
-  if (!Variant::reads(plan, kBias)) {
+  if (kIsScored && !Variant::reads(plan, kBias)) {
 #pragma unroll
     for (auto& place : places) ops::score<typename Variant::Op>(place, scaling);
   }
@@ -52,24 +52,27 @@ __device__ __forceinline__ void leave_out(ops::Place<T>& place, bool is_out) {
   if (Op::kPeaks == 2 && is_out) place.first = place.key;
 }
 
-// Adds the places to a state, or with `kFresh` to an empty one, and leaves them weighed under its peaks.
-// Their own sum comes first, to keep the running one short.
-template <bool kFresh = false, class Op, class T, int N>
-__device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
-                                            const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
-  if constexpr (kFresh) state = ops::State<Op, T>::empty();
-  if constexpr (Op::kPeaks > 0) {
-    T peaks[Op::kPeaks];
+// Raises the peaks to the places' keys, and leaves the sums alone.
+template <class Op, class T, int N>
+__device__ __forceinline__ void note_peaks(ops::State<Op, T>& highest, const ops::Place<T> (&places)[N]) {
 #pragma unroll
-    for (int p = 0; p < Op::kPeaks; ++p) {
-      peaks[p] = state.peaks()[p];
+  for (int p = 0; p < Op::kPeaks; ++p) {
 #pragma unroll
-      for (const auto& place : places) peaks[p] = ops::max(peaks[p], ops::key_of(place, p));
-      peaks[p] = ops::finite_peak(peaks[p]);
-      if constexpr (kFresh) state.peaks()[p] = peaks[p];
-    }
-    if constexpr (!kFresh) ops::raise_peaks(state, peaks, scaling);
+    for (const auto& place : places) highest.peaks()[p] = ops::max(ops::key_of(place, p), highest.peaks()[p]);
   }
+}
+
+template <class Op, class T>
+__device__ __forceinline__ void make_peaks_finite(ops::State<Op, T>& state) {
+#pragma unroll
+  for (int p = 0; p < Op::kPeaks; ++p) state.peaks()[p] = ops::finite_peak(state.peaks()[p]);
+}
+
+// Weighs the places under a state's peaks, and adds them to its sums, or with `kFresh` replaces those. Their own sum
+// comes first, to keep the running one short.
+template <bool kFresh = false, class Op, class T, int N>
+__device__ __forceinline__ void add_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
+                                           const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
   T sums[Op::kSums];
   for (T& sum : sums) sum = T(-0.0);  // the one zero that the compiler may leave out of an addition
 #pragma unroll
@@ -78,6 +81,43 @@ __device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place
     Op::fold(sums, place, constants);
   }
   for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = kFresh ? sums[i] : state.sums()[i] + sums[i];
+}
+
+// Likewise, where the places may raise the peaks.
+template <bool kFresh = false, class Op, class T, int N>
+__device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
+                                            const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
+  ops::State<Op, T> highest = kFresh ? ops::State<Op, T>::empty() : state;
+  note_peaks(highest, places);
+  make_peaks_finite(highest);
+  if constexpr (kFresh) {
+    state = highest;
+  } else {
+    ops::raise_peaks(state, highest.peaks(), scaling);
+  }
+  add_places<kFresh>(state, places, scaling, constants);
+}
+
+// Likewise, for places that are yet to be scored with a positive gain. Their peak is found first, so that the product
+// with the gain can fuse with the subtraction of the peak.
+template <class Op, class T, int N>
+__device__ __forceinline__ void score_and_fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
+                                                      const ops::Scaling<T>& scaling,
+                                                      const ops::Constants<T>& constants) {
+  ops::Place<T> top[1] = {places[0]};
+#pragma unroll
+  for (int i = 1; i < N; ++i) {
+    top[0].key = ops::max(places[i].key, top[0].key);
+    top[0].first = ops::max(places[i].first, top[0].first);
+  }
+  ops::score<Op>(top[0], scaling);
+  ops::State<Op, T> highest = state;
+  note_peaks(highest, top);
+  make_peaks_finite(highest);
+  ops::raise_peaks(state, highest.peaks(), scaling);
+#pragma unroll
+  for (auto& place : places) ops::score<Op>(place, scaling);
+  add_places(state, places, scaling, constants);
 }
 
 // For an operation that picks, keeps the key of the target if it is one of the places.

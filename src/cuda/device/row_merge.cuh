@@ -3,25 +3,40 @@
 #include <cuda_runtime.h>
 
 #include "cuda/device/cluster_mailbox.cuh"
+#include "cuda/device/state_merge.cuh"
 #include "cuda/device/tile_row.cuh"
 
 namespace sumexp::gpu {
 
-// Merges the states of the threads that share a row, so that each ends with the row's. Peaks are agreed on first, so
-// that each state is rescaled only once.
-template <class Op, class T>
+template <class State>
+__device__ __forceinline__ void expect_states(const plan::GridPlan& plan, ClusterMailbox& mailbox) {
+  mailbox.expect(plan.grid[plan::kAxis].divisor() * plan.map.slots * sizeof(State));
+}
+
+// For a kernel that keeps nothing else in the header of its shared memory. The whole block calls this.
+template <class State>
+__device__ __forceinline__ ClusterMailbox& open_mailbox(const plan::GridPlan& plan) {
+  ClusterMailbox& mailbox = *shared_at<ClusterMailbox>(0);
+  if (plan.parts != plan::Parts::cluster) return mailbox;
+  if (threadIdx.x == 0) expect_states<State>(plan, mailbox);
+  __syncthreads();
+  return mailbox;
+}
+
+// Merges the states of the threads that share a row, so that each ends with the row's. With `kIsBrief`, for a kernel
+// whose time is latency, all threads have slots and there is only one barrier.
+template <class Op, class T, bool kIsBrief = false>
 class RowMerger {
  public:
   using State = ops::State<Op, T>;
 
-  __device__ RowMerger(const plan::TilePlan& plan, int lane, int slot, const ops::Scaling<T>& scaling)
-      : plan_(plan), map_(plan.map), lane_(lane), slot_(slot), scaling_(scaling) {}
-
-  // One thread calls this, and a block-wide barrier follows.
-  __device__ static void prepare(const plan::TilePlan& plan, ClusterMailbox& mailbox) {
-    if (plan.parts != plan::Parts::cluster) return;
-    mailbox.expect(plan.grid[plan::kAxis].divisor() * plan.map.slots() * sizeof(State));
-  }
+  // A thread without a slot reads the first one's states, and has no lane to post for.
+  __device__ RowMerger(const plan::GridPlan& plan, int lane, int slot, const ops::Scaling<T>& scaling)
+      : plan_(plan),
+        map_(plan.map),
+        lane_(kIsBrief || slot < map_.slots ? lane : kNoLane),
+        slot_(kIsBrief || slot < map_.slots ? slot : 0),
+        scaling_(scaling) {}
 
   // This lane's share of a row's states in kStatesIn.
   template <class Values>
@@ -36,7 +51,7 @@ class RowMerger {
         const unsigned index = first + i * map_.lanes();
         states[i + 1] = index < count ? *values.template address<State>(kStatesIn, index) : State::empty();
       }
-      state = merge_all<kInFlight + 1>(kInFlight + 1, [&](int i) { return states[i]; });
+      state = merge_all<kInFlight + 1, Op>(kInFlight + 1, scaling_, [&](int i) { return states[i]; });
     }
     return state;
   }
@@ -44,12 +59,26 @@ class RowMerger {
   // The whole block calls this together.
   __device__ __forceinline__ void across_lanes(State& state) const {
     if (map_.lane_bits == 0) return;
-    across_warp(state);
+    if (map_.warp_lane_bits == kWarpBits) {
+      merge_in_warp<true>(state, scaling_);
+    } else if (map_.warp_lane_bits > 0) {
+      merge_in_warp<false>(state, scaling_, map_.columns.divisor(), map_.warp_lane_bits);
+    }
     if (map_.warp_lane_bits == map_.lane_bits) return;
     State* const posted = shared_at<State>(plan_.states_offset) + slot_;
-    if ((lane_ & ((1 << map_.warp_lane_bits) - 1)) == 0) posted[(lane_ >> map_.warp_lane_bits) * map_.slots()] = state;
+    const int own = (lane_ & ((1 << map_.warp_lane_bits) - 1)) == 0 ? lane_ >> map_.warp_lane_bits : kNoLane;
+    int count = 1 << (map_.lane_bits - map_.warp_lane_bits);
+    if (own < count) posted[own * map_.slots] = state;
     __syncthreads();
-    state = merge_posted(posted, 1 << (map_.lane_bits - map_.warp_lane_bits));
+    // While there are many states, ever fewer threads merge four each.
+    SUMEXP_NO_UNROLL
+    while (!kIsBrief && count > 4 && map_.warp_lane_bits < kWarpBits) {
+      count /= 4;
+      const auto fetch = [&](int i) { return posted[(own + i * count) * map_.slots]; };
+      if (own < count) posted[own * map_.slots] = merge_all<4, Op>(4, scaling_, fetch);
+      __syncthreads();
+    }
+    state = merge_posted(posted, count);
   }
 
   // And the whole cluster this, if there is one.
@@ -57,78 +86,29 @@ class RowMerger {
     across_lanes(state);
     if (plan_.parts != plan::Parts::cluster) return;
     const int blocks = plan_.grid[plan::kAxis].divisor();
-    const int of_warps = map_.warp_lane_bits < map_.lane_bits ? map_.threads >> map_.warp_lane_bits : 0;
-    State* const posted = shared_at<State>(plan_.states_offset) + of_warps + slot_;
-    mailbox.exchange(state.fields, posted[ClusterMailbox::own_block() * map_.slots()].fields, lane_, map_.lanes(),
+    State* const posted = shared_at<State>(plan_.states_offset) + map_.posted_states() + slot_;
+    mailbox.exchange(state.fields, posted[ClusterMailbox::own_block() * map_.slots].fields, lane_, map_.lanes(),
                      blocks);
     state = merge_posted(posted, blocks);
   }
 
  private:
   static constexpr int kWarpBits = 5;
-
-  template <int kUnroll, class Fetch>
-  __device__ __forceinline__ State merge_all(int count, Fetch&& fetch) const {
-    State state = State::empty();
-#pragma unroll
-    for (int p = 0; p < Op::kPeaks; ++p) {
-#pragma unroll kUnroll
-      for (int i = 0; i < count; ++i) state.peaks()[p] = ops::max(state.peaks()[p], fetch(i).peaks()[p]);
-    }
-#pragma unroll kUnroll
-    for (int i = 0; i < count; ++i) {
-      State other = fetch(i);
-      ops::raise_peaks(other, state.peaks(), scaling_);
-      for (int s = 0; s < Op::kSums; ++s) state.sums()[s] += other.sums()[s];
-    }
-    return state;
-  }
+  static constexpr int kNoLane = 1 << 30;
 
   // Every warp merges them for itself, which needs no further barrier.
   __device__ __forceinline__ State merge_posted(const State* posted, int count) const {
-    const int pitch = map_.slots();
-    if (count == 2) return merge_all<2>(2, [&](int i) { return posted[i * pitch]; });
-    if (count == 4) return merge_all<4>(4, [&](int i) { return posted[i * pitch]; });
-    if (map_.warp_lane_bits < kWarpBits) return merge_all<4>(count, [&](int i) { return posted[i * pitch]; });
+    const auto fetch = [&](int i) { return posted[i * map_.slots]; };
+    if (count == 2) return merge_all<2, Op>(2, scaling_, fetch);
+    if (count == 4) return merge_all<4, Op>(4, scaling_, fetch);
+    if (map_.warp_lane_bits < kWarpBits) return merge_all<4, Op>(count, scaling_, fetch);
     const int own = lane_ % plan::kWarp;
-    State state = own < count ? posted[own * pitch] : State::empty();
-    across<true>(state);
+    State state = own < count ? fetch(own) : State::empty();
+    merge_in_warp<true>(state, scaling_);
     return state;
   }
 
-  __device__ __forceinline__ void across_warp(State& state) const {
-    if (map_.warp_lane_bits == kWarpBits) return across<true>(state);
-    if (map_.warp_lane_bits > 0) across<false>(state);
-  }
-
-  template <bool kWholeWarp>
-  __device__ __forceinline__ void across(State& state) const {
-    const auto for_each_distance = [&](auto&& exchange) {
-      if constexpr (kWholeWarp) {
-#pragma unroll
-        for (int distance = 1; distance < plan::kWarp; distance *= 2) exchange(distance);
-      } else {
-        int distance = 1 << map_.lane_shift;
-        SUMEXP_NO_UNROLL
-        do {
-          exchange(distance);
-        } while ((distance *= 2) < 1 << (map_.lane_shift + map_.warp_lane_bits));
-      }
-    };
-    if constexpr (Op::kPeaks > 0) {
-      T peaks[Op::kPeaks];
-      for (int i = 0; i < Op::kPeaks; ++i) peaks[i] = state.peaks()[i];
-      for_each_distance([&](int distance) {
-        for (T& peak : peaks) peak = ops::max(peak, __shfl_xor_sync(~0U, peak, distance));
-      });
-      ops::raise_peaks(state, peaks, scaling_);
-    }
-    for_each_distance([&](int distance) {
-      for (int i = 0; i < Op::kSums; ++i) state.sums()[i] += __shfl_xor_sync(~0U, state.sums()[i], distance);
-    });
-  }
-
-  const plan::TilePlan& plan_;
+  const plan::GridPlan& plan_;
   const plan::ThreadMap& map_;
   int lane_;
   int slot_;

@@ -11,13 +11,14 @@ class StagedRow {
  public:
   using T = typename Variant::T;
 
-  // `origins` are the boxes', as shared addresses.
-  __device__ __forceinline__ StagedRow(const plan::TilePlan& plan, const unsigned (&origins)[kPlaceSlots],
-                                       const plan::RowPosition& row)
+  static constexpr bool kIsStaged = true;
+
+  // `origins` are the boxes'.
+  __device__ __forceinline__ StagedRow(const plan::TilePlan& plan, const int* origins, const plan::RowPosition& row)
       : plan_(plan) {
 #pragma unroll
     for (int slot = 0; slot < kPlaceSlots; ++slot)
-      rows_[slot] = origins[slot] + plan::row_offset(plan.staging[slot], row);
+      rows_[slot] = shared_address(shared_at<void>(origins[slot])) + plan::row_offset(plan.staging[slot], row);
   }
 
   // The first place's position within an aligned group.

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <climits>
-
 #include "cuda/device/box_copy.cuh"
 #include "cuda/device/dependent_launch.cuh"
+#include "cuda/device/grid_merge.cuh"
 #include "cuda/device/row_merge.cuh"
 #include "cuda/device/staged_row.cuh"
+#include "cuda/device/visible_ranges.cuh"
 
 namespace sumexp::gpu {
 
@@ -16,12 +16,30 @@ struct TileHeader {
 };
 static_assert(sizeof(TileHeader) <= plan::kHeaderBytes);
 
-// Brings a block's tile into shared memory, less the spans that are hidden, and takes its results back.
+// A row's single values, from shared memory if they were staged.
+template <class Variant>
+struct StagedValues : RowValues<Variant> {
+  const plan::TilePlan& staged;
+  const int* staged_origins;
+
+  template <class Value>
+  [[nodiscard]] __device__ __forceinline__ Value load(Slot slot) const {
+    const bool is_staged =
+        slot < plan::kStagedSlots && (Variant::kIsNarrow || (staged.staged_inputs >> slot & 1U) != 0);
+    const auto* const element =
+        is_staged ? shared_at<std::byte>(staged_origins[slot] + plan::row_offset(staged.staging[slot], this->position))
+                  : reinterpret_cast<const std::byte*>(this->offset(slot));
+    return load_as<Value>(element, staged.dtypes[slot], 0);
+  }
+};
+
+// Brings each of a block's tiles into shared memory, less the spans that are hidden, and takes its results back.
 template <class Variant>
 class StagedTile {
  public:
   using Op = typename Variant::Op;
   using T = typename Variant::T;
+  using State = ops::State<Op, T>;
 
   __device__ __forceinline__ explicit StagedTile(const TileArguments<T>& arguments)
       : arguments_(arguments), plan_(arguments.plan), header_(*shared_at<TileHeader>(0)) {}
@@ -30,63 +48,90 @@ class StagedTile {
   template <class Process>
   __device__ __forceinline__ void run(Process&& process) {
     if (has_nothing_to_do<Op>(arguments_)) return;
-    prepare();
-    __syncthreads();
-    if (!plan_.rereads) {
-      if (plan_.prefetches) prefetch(tile());
-      await_previous_kernel();
+    SUMEXP_NO_UNROLL
+    for (;; ++turn_) {
+      prepare();
+      __syncthreads();
+      if (!kIsResident && plan_.prefetches) prefetch(tile());
+      if (!plan_.rereads) await_previous_kernel();
+      if (is_cluster()) ClusterMailbox::announce();
+      if constexpr (kIsResident) {
+        if (is_grid() && turn_ == 0) clearing_ = GridMerger<Op, T>(plan_).clear();
+      }
+      if (turn_ == 0) await_own_start();
+      process(stage_inputs());
+      if (Op::kEmits && plan_.staging[kOut].bytes != 0)
+        store_box(plan_.staging[kOut], plan::Box(tile().boxes[kOut]), is_last_use());
+      if (!kIsResident || number() >= plan_.tiles - plan_.blocks) return;
+      show_writes_to_copy_engine();
+      __syncthreads();
     }
-    if (plan_.parts == plan::Parts::cluster) ClusterMailbox::announce();
-    const ops::Constants<T> constants = call_constants<Op>(arguments_);
-#pragma unroll
-    for (int slot = 0; slot < kPlaceSlots; ++slot) {
-      origins_[slot] =
-          Variant::may_have(static_cast<Slot>(slot)) ? shared_address(shared_at<void>(tile().boxes[slot].origin)) : 0;
-    }
-    stage_inputs();
-    if (plan_.rereads) await_previous_kernel();
-    process(constants);
-    if (Op::kEmits && plan_.staging[kOut].bytes != 0)
-      store_box(plan_.staging[kOut], plan::Box(tile().boxes[kOut]), plan_.rereads);
   }
 
   [[nodiscard]] __device__ const plan::Tile& tile() const { return header_.tiles[0]; }
-  [[nodiscard]] __device__ ClusterMailbox& mailbox() const { return header_.mailbox; }
   [[nodiscard]] __device__ std::int64_t first_place() const {
     return std::int64_t{tile().part} * plan_.extents[plan::kAxis];
   }
-  [[nodiscard]] __device__ __forceinline__ RowValues<Variant> values_of(int row) const {
-    return {plan_, tile().origins, plan::position_of(plan_, tile().extents, row), 0, tile().boxes};
+  [[nodiscard]] __device__ __forceinline__ StagedValues<Variant> values_of(int row) const {
+    if constexpr (Variant::kIsNarrow)
+      return {{plan_, held_.origins, plan::position_of(plan_, held_.extents, row)}, plan_, origins_};
+    return {{plan_, tile().origins, plan::position_of(plan_, tile().extents, row)}, plan_, origins_};
   }
   [[nodiscard]] __device__ __forceinline__ StagedRow<Variant> staged(const plan::RowPosition& row) const {
     return {plan_, origins_, row};
   }
+  [[nodiscard]] __device__ __forceinline__ VisibleRanges<Variant> ranges() const { return {plan_, tile()}; }
 
-  // Of a row's first `kept` places, those that were staged.
-  [[nodiscard]] __device__ __forceinline__ plan::Range staged_range(int row, int kept) const {
-    if (!Variant::may_have(kMask) || !plan_.scans_mask || kept == 0) return {0, kept};
-    const plan::Range range = ranges()[row * plan_.range_stride];
-    const int end = min(kept, range.end);
-    return {min(range.begin, end), end};
+  // Makes a lane's state its row's, in a launch that has all of the row. The whole block calls this.
+  __device__ __forceinline__ void merge(State& state, const RowMerger<Op, T>& merger, const ops::Scaling<T>& scaling,
+                                        int lane, int slot) const {
+    if constexpr (kIsResident) {
+      merger.across_lanes(state);
+      if (is_grid()) GridMerger<Op, T>(plan_).merge(state, scaling, number(), tile().part, slot, lane == 0);
+    } else {
+      merger.across_lanes_and_blocks(state, header_.mailbox);
+    }
   }
 
  private:
-  static constexpr bool kMayClip = Variant::may_have(kLengths);
+  static constexpr bool kIsResident = Variant::kKernel == plan::Kernel::resident;
+  static constexpr bool kMayClip = !Variant::kIsNarrow && Variant::may_have(kLengths);
 
-  [[nodiscard]] __device__ plan::Range* ranges() const { return shared_at<plan::Range>(plan_.ranges_offset); }
   [[nodiscard]] __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  [[nodiscard]] __device__ int number() const { return static_cast<int>(blockIdx.x) + turn_ * plan_.blocks; }
+  [[nodiscard]] __device__ bool is_cluster() const {
+    return Variant::kKernel == plan::Kernel::lanes && plan_.parts == plan::Parts::cluster;
+  }
+  [[nodiscard]] __device__ bool is_grid() const { return plan_.parts == plan::Parts::grid; }
+
+  // What is moved should then leave the cache first.
+  [[nodiscard]] __device__ bool is_last_use() const { return kIsResident || plan_.rereads; }
+  [[nodiscard]] __device__ bool looks_ahead() const {
+    return plan_.lookahead > 0 && number() >= plan_.first_lookout && number() < plan_.tiles - plan_.lookahead &&
+           (!kIsResident || static_cast<int>(blockIdx.x) < plan_.lookouts);
+  }
 
   // Needs nothing from global memory, so it overlaps the previous kernel.
   __device__ __forceinline__ void prepare() {
-    locate_tiles(plan_, header_.tiles);
+    // One thread works out each slot's addresses for the whole block, and another those of the tile it looks ahead to.
+    const int slot = thread() % kSlots;
+    const int which = thread() / kSlots;
+    if (which <= (looks_ahead() ? 1 : 0) && (slot == 0 || plan_.has(static_cast<Slot>(slot)))) {
+      plan::locate(plan_, number() + which * plan_.lookahead, slot, header_.tiles[which]);
+    }
     if (thread() == plan_.map.threads - 1) {
-      RowMerger<Op, T>::prepare(plan_, header_.mailbox);
-      header_.arrivals.initialize();
+      if (is_cluster()) expect_states<State>(plan_, header_.mailbox);
+      if (turn_ == 0) header_.arrivals.initialize();
     }
-    if (kMayClip && plan_.clips) {
-      SUMEXP_NO_UNROLL
-      for (int row = thread(); row <= plan_.rows; row += plan_.map.threads) ranges()[row] = {INT_MAX, 0};
-    }
+    if (kMayClip && plan_.clips) ranges().clear();
+  }
+
+  __device__ __forceinline__ void await_own_start() const {
+    const int block = static_cast<int>(blockIdx.x);
+    if (block >= plan_.staggered_end || block < plan_.staggered_begin) return;
+    const auto cycles = static_cast<unsigned>(static_cast<float>(block - plan_.staggered_begin) * plan_.cycles_a_block);
+    for (const auto start = static_cast<unsigned>(clock()); static_cast<unsigned>(clock()) - start < cycles;)
+      __nanosleep(100);
   }
 
   template <class Body>
@@ -100,19 +145,42 @@ class StagedTile {
   }
 
   // A mask that may hide whole spans comes in a round of its own, so that the other inputs can skip them.
-  __device__ __forceinline__ void stage_inputs() {
-    const int last_round = Variant::may_have(kMask) && plan_.scans_mask ? 1 : 0;
+  // Returns the call's constants.
+  __device__ __forceinline__ ops::Constants<T> stage_inputs() {
+    const int last_round = kMayClip && Variant::may_have(kMask) && plan_.scans_mask ? 1 : 0;
     const unsigned early = last_round << kMask;
     SUMEXP_NO_UNROLL
-    for (int round = 0; round <= last_round; ++round) {
+    for (int round = 0;; ++round) {
       if (kMayClip && round == last_round && plan_.clips) find_visible_ranges();
       for_each_of(tile(), round == last_round ? plan_.staged_inputs & ~early : early,
                   [&](const plan::Staging& staging, const plan::Box& box, const std::byte* data) {
-                    load_box(staging, box, ranges(), data + staging.reach, header_.arrivals, plan_.rereads);
+                    load_box(staging, box, ranges().data(), data + staging.reach, header_.arrivals, is_last_use());
                   });
-      if (looks_ahead(plan_)) prefetch(header_.tiles[1]);
-      header_.arrivals.await(round);
+      if (round == last_round) break;
+      header_.arrivals.await(0);
     }
+    if constexpr (kIsResident) {
+      if (is_grid() && turn_ == 0) GridMerger<Op, T>::await_clearing(clearing_);
+    }
+    const ops::Constants<T> constants = call_constants<Op>(arguments_);
+    hold_addresses();
+    // Blocks that wait for each other ask for their next tiles only once they have their own.
+    if (!kIsResident && looks_ahead()) prefetch(header_.tiles[1]);
+    header_.arrivals.await(last_round == 1 ? 1 : turn_);
+    if (kIsResident && looks_ahead()) prefetch(header_.tiles[1]);
+    if (plan_.rereads) await_previous_kernel();
+    return constants;
+  }
+
+  // In registers, which the compiler keeps only for what a kernel uses.
+  __device__ __forceinline__ void hold_addresses() {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const bool is_used = Variant::may_have(static_cast<Slot>(slot));
+      if (slot < plan::kStagedSlots) origins_[slot] = is_used ? tile().boxes[slot].origin : 0;
+      if (Variant::kIsNarrow) held_.origins[slot] = is_used ? tile().origins[slot] : nullptr;
+    }
+    for (int d = 0; d < plan::kTileDims; ++d) held_.extents[d] = tile().extents[d];
   }
 
   // Masks and biases are mostly shared between tiles, and so in the cache already.
@@ -123,57 +191,24 @@ class StagedTile {
                 });
   }
 
-  __device__ static void widen(plan::Range& range, plan::Range other) {
-    if (other.begin >= other.end) return;
-    atomicMin(&range.begin, other.begin);
-    atomicMax(&range.end, other.end);
-  }
-
-  // Of every `lanes`-th place below `end`, those from the first that the mask keeps to the last.
-  [[nodiscard]] __device__ __forceinline__ plan::Range kept_by_mask(const plan::RowPosition& row, int lane, int lanes,
-                                                                    int end) const {
-    int first = lane;
-    int last = lane + ((end - 1 - lane) & -lanes);
-    Variant::template visit_storage<kMask>(plan_, [&]<class Word>(Word) {
-      const auto hides = [&](int place) {
-        bool is_hidden = false;
-        staged(row).template fetch<Word, 1, false>(
-            kMask, place, [&](int, Word word) { is_hidden = mask_hides(word, plan_.dtypes[kMask]); });
-        return is_hidden;
-      };
-      while (last >= first && hides(last)) last -= lanes;
-      while (first < last && hides(first)) first += lanes;
+  __device__ __forceinline__ void find_visible_ranges() const {
+    ranges().find([&](const plan::RowPosition& position) {
+      const TileRow<Variant> row(RowValues<Variant>{plan_, tile().origins, position}, arguments_.settings,
+                                 arguments_.constants);
+      return row.places_kept(first_place(), tile().extents[plan::kAxis]);
     });
-    return {first, last + 1};
-  }
-
-  __device__ __forceinline__ void find_visible_ranges() {
-    const int places = tile().extents[plan::kAxis];
-    plan::Range common{0, places};
-    const bool scans = Variant::may_have(kMask) && plan_.scans_mask;
-    if (scans && plan_.shares_mask) {
-      widen(ranges()[plan_.rows], kept_by_mask({}, thread(), plan_.map.threads, places));
-      __syncthreads();
-      common = ranges()[plan_.rows];
-    }
-    // A row takes all its lanes to scan a mask of its own, and otherwise one thread.
-    const bool scans_rows = scans && !plan_.shares_mask;
-    const int step = scans_rows ? plan_.map.slots() : plan_.map.threads;
-    SUMEXP_NO_UNROLL
-    for (int row = scans_rows ? plan_.map.slot_of(thread()) : thread(); row < plan_.rows; row += step) {
-      const TileRow<Variant> tile_row(values_of(row), arguments_.settings, arguments_.constants);
-      plan::Range range{common.begin, min(common.end, tile_row.places_kept(first_place(), places))};
-      if (scans_rows)
-        range = kept_by_mask(tile_row.values.position, plan_.map.lane_of(thread()), plan_.map.lanes(), range.end);
-      widen(ranges()[row * plan_.range_stride], range);
-    }
-    __syncthreads();
   }
 
   const TileArguments<T>& arguments_;
   const plan::TilePlan& plan_;
   TileHeader& header_;
-  unsigned origins_[kPlaceSlots];
+  int turn_ = 0;
+  unsigned clearing_ = 0;
+  int origins_[plan::kStagedSlots];
+  struct {
+    int extents[plan::kTileDims];
+    std::byte* origins[kSlots];
+  } held_;
 };
 
 }  // namespace sumexp::gpu

@@ -6,29 +6,13 @@
 
 namespace sumexp::gpu {
 
-__device__ __forceinline__ bool looks_ahead(const plan::TilePlan& plan) {
-  const int block = static_cast<int>(blockIdx.x);
-  return plan.lookahead > 0 && block >= plan.first_lookout && block < plan.blocks - plan.lookahead;
-}
-
-// One thread works out each slot's addresses for the whole block, and another those of the tile that it looks ahead
-// to. A barrier follows.
-__device__ __forceinline__ void locate_tiles(const plan::TilePlan& plan, plan::Tile* tiles) {
-  const int slot = static_cast<int>(threadIdx.x) % kSlots;
-  const int which = static_cast<int>(threadIdx.x) / kSlots;
-  if (which <= (looks_ahead(plan) ? 1 : 0) && (slot == 0 || plan.has(static_cast<Slot>(slot)))) {
-    plan::locate(plan, static_cast<int>(blockIdx.x) + which * plan.lookahead, slot, tiles[which]);
-  }
-}
-
 // Where a row of a tile has its elements in global memory.
 template <class Variant>
 struct RowValues {
-  const plan::TilePlan& plan;
+  const plan::GridPlan& plan;
   std::byte* const* origins;
   plan::RowPosition position;
-  int parts_on = 0;                  // from the origins
-  const plan::Box* boxes = nullptr;  // once the tile is staged
+  int parts_on = 0;  // from the origins
 
   [[nodiscard]] __device__ __forceinline__ bool has(Slot slot) const {
     return Variant::may_have(slot) && plan.has(slot);
@@ -39,7 +23,7 @@ struct RowValues {
     const bool has_axis = slot < kPlaceSlots || slot >= kStatesIn;
     return reinterpret_cast<std::intptr_t>(origins[slot]) + times(position.inner, plan.strides[plan::kInner][slot]) +
            times(position.outer, plan.strides[plan::kOuter][slot]) +
-           (has_axis ? times(parts_on, plan.grid_strides[plan::kAxis][slot]) : 0);
+           (has_axis ? times(parts_on, plan.part_strides[slot]) : 0);
   }
   template <class Value = std::byte, class Index = unsigned>
   [[nodiscard]] __device__ __forceinline__ Value* address(Slot slot, Index along_axis = 0) const {
@@ -50,11 +34,7 @@ struct RowValues {
   }
   template <class Value>
   [[nodiscard]] __device__ __forceinline__ Value load(Slot slot) const {
-    const bool is_staged = boxes != nullptr && slot < plan::kStagedSlots && (plan.staged_inputs >> slot & 1U) != 0;
-    const auto* const element =
-        is_staged ? shared_at<std::byte>(boxes[slot].origin + plan::row_offset(plan.staging[slot], position))
-                  : reinterpret_cast<const std::byte*>(offset(slot));
-    return load_as<Value>(element, plan.dtypes[slot], 0);
+    return load_as<Value>(address(slot), plan.dtypes[slot], 0);
   }
 };
 
@@ -91,8 +71,9 @@ struct TileRow {
   using T = typename Variant::T;
   using State = ops::State<Op, T>;
 
-  // `constants` come from call_constants.
-  __device__ __forceinline__ TileRow(const RowValues<Variant>& values, const RowSettings& settings,
+  // `values` are RowValues, which may load from elsewhere. `constants` come from call_constants.
+  template <class Values>
+  __device__ __forceinline__ TileRow(const Values& values, const RowSettings& settings,
                                      const ops::Constants<T>& constants)
       : values(values),
         extent(ops::read_extent(values, settings)),
@@ -116,10 +97,9 @@ struct TileRow {
   template <class Emit>
   __device__ __forceinline__ void conclude(const State& state, const ops::Constants<T>& constants, bool writes,
                                            int part, Emit&& emit) const {
-    const plan::TilePlan& plan = values.plan;
-    if (plan.has(kStatesOut)) {
-      if (writes && (plan.parts != plan::Parts::cluster || part == 0))
-        *values.template address<State>(kStatesOut) = state;
+    const plan::GridPlan& plan = values.plan;
+    if (values.has(kStatesOut)) {
+      if (writes && (!plan.merges_parts() || part == 0)) *values.template address<State>(kStatesOut) = state;
       return;
     }
     const auto finished = Op::finish(state, inputs, constants);
@@ -141,8 +121,8 @@ struct TileRow {
   ops::RowInputs<T> inputs;
 };
 
-template <class Op, class T>
-__device__ __forceinline__ bool has_nothing_to_do(const TileArguments<T>& arguments) {
+template <class Op, class T, class Plan>
+__device__ __forceinline__ bool has_nothing_to_do(const TileArguments<T, Plan>& arguments) {
   if (!Op::kHasTarget || !arguments.settings.skip_if_unit_upstream) return false;
   await_previous_kernel();
   return load_as<T>(arguments.plan.data[kUpstream], arguments.plan.dtypes[kUpstream], 0) ==
@@ -150,8 +130,8 @@ __device__ __forceinline__ bool has_nothing_to_do(const TileArguments<T>& argume
 }
 
 // Reads what earlier kernels may have written.
-template <class Op, class T>
-__device__ __forceinline__ ops::Constants<T> call_constants(const TileArguments<T>& arguments) {
+template <class Op, class T, class Plan>
+__device__ __forceinline__ ops::Constants<T> call_constants(const TileArguments<T, Plan>& arguments) {
   ops::Constants<T> constants = arguments.constants;
   if constexpr (Op::kHasUpstream) constants.factor = ops::divided_factor(constants.factor, arguments.settings);
   return constants;

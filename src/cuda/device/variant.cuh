@@ -11,13 +11,25 @@ namespace sumexp::gpu {
 
 // What a kernel knows when it is compiled. With plan::kAnything, the storage types only give the accumulator, and
 // the kernel chooses among dtypes and options by uniform branches, once for each pack of places.
-template <class OpType, class InputType, unsigned kFeatures, class OutputType = InputType>
+template <class OpType, class InputType, unsigned kFeatures, class OutputType = InputType,
+          plan::Kernel kKernelKind = plan::Kernel::lanes>
 struct Variant {
   using Op = OpType;
   using Input = InputType;
   using T = std::conditional_t<std::is_same_v<Input, double>, double, float>;
   static constexpr bool kGeneral = kFeatures == plan::kAnything;
+  static constexpr plan::Kernel kKernel = kKernelKind;
+  static constexpr bool kIsNarrow = kKernel == plan::Kernel::narrow;
+  // Launch bounds that leave registers for the threads that the planner counts on.
+  static constexpr int kResidentThreads = plan::resident_threads(kKernel, sizeof(T));
+  static constexpr int kBoundBlocks = kResidentThreads / plan::most_threads(kKernel);
+  static constexpr int kBoundThreads = kResidentThreads / kBoundBlocks;
   static constexpr Slot kLead = Op::kPeaks > 0 ? kScores : kFirst;
+
+  // The same for a row whose mask need not be applied, where that is worth its code.
+  static constexpr bool kMayDropMask = kFeatures == plan::kMasked;
+  using Maskless =
+      std::conditional_t<kMayDropMask, Variant<OpType, InputType, plan::kSpans, OutputType, kKernelKind>, Variant>;
 
   static constexpr bool offers(unsigned feature) { return (kFeatures & feature) == feature; }
 
@@ -44,22 +56,22 @@ struct Variant {
       case kSecondUpstream:
       case kSecondResult: return Op::kResults == 2;
       case kResult: return Op::kResults >= 1;
-      default: return true;
+      default: return !kIsNarrow && kKernel != plan::Kernel::resident;  // states
     }
   }
 
   // Whether a launch that reads places has this input. Those that go with targets are optional in any kernel.
-  __device__ __forceinline__ static bool reads(const plan::TilePlan& plan, Slot slot) {
+  __device__ __forceinline__ static bool reads(const plan::GridPlan& plan, Slot slot) {
     return may_have(slot) && (slot == kLead || (!offers(plan::kAnyMasks) && !Op::kHasTarget) || plan.has(slot));
   }
 
   // Calls `visitor(Stored{})` with the type of an operand's elements. A mask's is an unsigned integer.
   template <Slot kSlot, class Visitor>
-  __device__ __forceinline__ static void visit_storage(const plan::TilePlan& plan, Visitor&& visitor) {
+  __device__ __forceinline__ static void visit_storage(const plan::GridPlan& plan, Visitor&& visitor) {
     if constexpr (!kGeneral) {
       visitor(std::conditional_t<kSlot == kMask, std::uint8_t, std::conditional_t<kSlot == kOut, OutputType, Input>>{});
     } else if constexpr (kSlot == kMask) {
-      visit_word(plan.staging[kMask].element_bytes, visitor);
+      visit_word(size_of(plan.dtypes[kMask]), visitor);
     } else {
       visit_floating(plan.dtypes[kSlot], visitor);
     }

@@ -4,9 +4,10 @@
 #include "cuda/strategies/direct_kernel.cuh"
 #include "cuda/strategies/lanes_kernel.cuh"
 #include "cuda/strategies/narrow_kernel.cuh"
+#include "cuda/strategies/stream_kernel.cuh"
 #include "ops/row_ops.hpp"
 
-// The closed list of row kernels. The build instantiates it for each operation and kind in a source file of its own.
+// The closed list of row kernels. The build instantiates it for each operation in two source files.
 namespace sumexp::gpu {
 
 // Keeps the first of the kernels offered that serves the form.
@@ -17,11 +18,13 @@ struct KernelSearch {
 
   template <class Input, unsigned kFeatures, class Output = Input>
   void offer() {
-    using Offered = Variant<Op, Input, kFeatures, Output>;
+    using Offered = Variant<Op, Input, kFeatures, Output, kKernel>;
     if (found != nullptr || !Offered::serves(form)) return;
-    if constexpr (kKernel == plan::Kernel::lanes) found = reinterpret_cast<const void*>(lanes_kernel<Offered>);
+    if constexpr (kKernel == plan::Kernel::lanes || kKernel == plan::Kernel::resident)
+      found = reinterpret_cast<const void*>(lanes_kernel<Offered>);
     if constexpr (kKernel == plan::Kernel::narrow) found = reinterpret_cast<const void*>(narrow_kernel<Offered>);
     if constexpr (kKernel == plan::Kernel::direct) found = reinterpret_cast<const void*>(direct_kernel<Offered>);
+    if constexpr (kKernel == plan::Kernel::stream) found = reinterpret_cast<const void*>(stream_kernel<Offered>);
   }
 
   template <unsigned kFeatures>
@@ -30,39 +33,54 @@ struct KernelSearch {
     offer<BFloat16, kFeatures>();
     offer<float, kFeatures>();
   }
+
+  template <unsigned kFeatures>
+  void offer_each_dtype() {
+    offer_up_to_float32<kFeatures>();
+    offer<double, kFeatures>();
+  }
 };
+
+// The lanes kernel takes anything, and has a variant of its own for each common form.
+template <class Op>
+void offer_lanes_kernels(KernelSearch<Op, plan::Kernel::lanes>& search) {
+  constexpr bool kIsForward = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::LogSoftmax>;
+  constexpr bool kIsAttention = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::SoftmaxBackward>;
+  search.template offer_each_dtype<plan::kPlain>();
+  if constexpr (kIsForward || kIsAttention) {
+    search.template offer_up_to_float32<plan::kSpans>();
+    search.template offer_up_to_float32<plan::kMasked>();
+    search.template offer<double, plan::kAnyMasks>();
+  }
+  if constexpr (kIsAttention) search.template offer_up_to_float32<plan::kBiased>();
+  if constexpr (std::is_same_v<Op, ops::Softmax>) search.template offer_up_to_float32<plan::kMasked | plan::kBiased>();
+  if constexpr (kIsForward) {
+    search.template offer<Float16, plan::kSpans, float>();
+    search.template offer<BFloat16, plan::kSpans, float>();
+  }
+  if constexpr (Op::kHasMasks && Op::kResults == 0) {
+    search.template offer<float, plan::kSpans, Float16>();
+    search.template offer<float, plan::kSpans, BFloat16>();
+  }
+  search.template offer<float, plan::kAnything>();
+  search.template offer<double, plan::kAnything>();
+}
 
 template <class Op, plan::Kernel kKernel>
 const void* row_kernel(const plan::KernelForm& form) {
-  constexpr bool kIsForward = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::LogSoftmax>;
-  constexpr bool kIsAttention = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::SoftmaxBackward>;
-  constexpr unsigned kLeast = kKernel == plan::Kernel::direct ? plan::kSpans : plan::kPlain;
   KernelSearch<Op, kKernel> search{form};
-  search.template offer_up_to_float32<kLeast>();
-  if constexpr (kKernel != plan::Kernel::narrow) search.template offer<double, kLeast>();
-  if constexpr (kKernel == plan::Kernel::narrow && std::is_same_v<Op, ops::Softmax>) {
-    search.template offer_up_to_float32<plan::kAnyMasks>();
-  }
+  constexpr plan::CompiledForms kForms = plan::compiled_forms<Op>(kKernel);
   if constexpr (kKernel == plan::Kernel::lanes) {
-    if constexpr (kIsForward || kIsAttention) {
-      search.template offer_up_to_float32<plan::kSpans>();
-      search.template offer_up_to_float32<plan::kMasked>();
-    }
-    if constexpr (kIsAttention) search.template offer_up_to_float32<plan::kBiased>();
-    if constexpr (std::is_same_v<Op, ops::Softmax>)
-      search.template offer_up_to_float32<plan::kMasked | plan::kBiased>();
-    if constexpr (kIsForward) {
-      search.template offer<Float16, plan::kSpans, float>();
-      search.template offer<BFloat16, plan::kSpans, float>();
-    }
-    if constexpr (Op::kHasMasks && Op::kResults == 0) {
-      search.template offer<float, plan::kSpans, Float16>();
-      search.template offer<float, plan::kSpans, BFloat16>();
-    }
-    search.template offer<float, plan::kAnything>();
-    search.template offer<double, plan::kAnything>();
+    offer_lanes_kernels(search);
+  } else if constexpr (kForms.any) {
+    search.template offer_each_dtype<kForms.least>();
+    if constexpr (kForms.most != kForms.least) search.template offer_each_dtype<kForms.most>();
   }
   return search.found;
 }
 
 }  // namespace sumexp::gpu
+
+#define SUMEXP_INSTANTIATE_ROW_KERNELS(op, kind)                                             \
+  template const void* sumexp::gpu::row_kernel<sumexp::ops::op, sumexp::plan::Kernel::kind>( \
+      const sumexp::plan::KernelForm&);

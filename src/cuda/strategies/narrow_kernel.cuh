@@ -25,7 +25,7 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
   __builtin_assume(count >= kSure);
   SUMEXP_NO_UNROLL
   for (int index = plan.map.slot_of(static_cast<int>(threadIdx.x)); index < plan.rows; index += plan.map.threads) {
-    const RowValues<Variant> values = block.values_of(index);
+    const StagedValues<Variant> values = block.values_of(index);
     if (!values.position.exists) continue;
     const TileRow<Variant> row(values, arguments.settings, constants);
     const StagedRow<Variant> staged = block.staged(values.position);
@@ -57,22 +57,24 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
 
 // Rows so short that a thread holds one in registers, with no loop over its places and nothing to merge.
 template <class Variant, class T = typename Variant::T>
-__global__ void __launch_bounds__(plan::kMaxNarrowThreads, 2)
+__global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
     narrow_kernel(const __grid_constant__ TileArguments<T> arguments) {
   StagedTile<Variant> block(arguments);
   block.run([&](const ops::Constants<T>& constants) {
     const int width = arguments.plan.extents[plan::kAxis];
-    if (arguments.plan.emits_groups) {
+    const auto singly = [&]<int N, int kSure>(plan::PackSize<N>, plan::PackSize<kSure>) {
+      process_narrow_rows<N, kSure, false>(block, arguments, constants, width);
+    };
+    if constexpr (sizeof(T) == 8) {
+      visit_pack_size<1, 2, 3, 4, 6, plan::kMostHeldDoubles>(width, singly);
+    } else if (arguments.plan.groups.emits) {
       visit_pack_size<4, 4, 8, 16, plan::kMostHeld>(
           width, [&]<int N, int kSure>(plan::PackSize<N>, plan::PackSize<kSure>) {
             process_narrow_rows<N, round_up(kSure, plan::kGroup), true>(block, arguments, constants, width);
           });
-      return;
+    } else {
+      visit_pack_size<1, 2, 3, 5, 8, 12, 15, 19, plan::kMostHeld>(width, singly);
     }
-    visit_pack_size<1, 2, 3, 5, 8, 12, 17, plan::kMostHeld>(
-        width, [&]<int N, int kSure>(plan::PackSize<N>, plan::PackSize<kSure>) {
-          process_narrow_rows<N, kSure, false>(block, arguments, constants, width);
-        });
   });
 }
 

@@ -23,6 +23,11 @@ std::vector<Backend> every_plan() {
           {"cuda_staged_lanes", cuda(), {.lanes = 64, .as_large = true}},
           {"cuda_staged_cluster", cuda(), {.strategy = cluster, .parts = 4, .as_large = true}},
           {"cuda_staged_split", cuda(), {.strategy = split, .parts = 3, .as_large = true}},
+          {"cuda_grid", cuda(), {.strategy = grid, .parts = 3, .blocks = 7, .as_large = true}},
+          {"cuda_grid_portable",
+           cuda(),
+           {.strategy = grid, .threads = 64, .parts = 200, .portable = true, .as_large = true}},
+          {"cuda_resident", cuda(), {.blocks = 2, .as_large = true}},
           {"cuda_staged_portable", cuda(), {.portable = true, .as_large = true}},
           {"cuda_portable", cuda(), {.portable = true}},
           {"cuda_portable_split", cuda(), {.strategy = split, .parts = 5, .portable = true}}};
@@ -31,10 +36,11 @@ std::vector<Backend> every_plan() {
 std::ostream& operator<<(std::ostream& stream, const Backend& backend) { return stream << backend.name; }
 
 std::ostream& operator<<(std::ostream& stream, const PlanHints& hints) {
-  constexpr std::array kStrategies{"automatic", "block", "cluster", "split"};
+  constexpr std::array kStrategies{"automatic", "block", "cluster", "split", "grid"};
   return stream << kStrategies.at(static_cast<std::size_t>(hints.strategy)) << " threads=" << hints.threads
                 << " lanes=" << hints.lanes << " rows=" << hints.rows << " parts=" << hints.parts
-                << (hints.portable ? " portable" : "") << (hints.as_large ? " as large" : "");
+                << " blocks=" << hints.blocks << (hints.portable ? " portable" : "")
+                << (hints.as_large ? " as large" : "");
 }
 
 double setting(const char* name, double otherwise) {

@@ -54,11 +54,12 @@ PlanHints Scenario::random_hints() {
     const auto value = static_cast<unsigned>(log_uniform(1, most));
     return static_cast<int>(chance(0.7) ? std::bit_floor(value) : value);
   };
-  return {static_cast<PlanHints::Strategy>(integer(0, 3)),
+  return {static_cast<PlanHints::Strategy>(integer(0, 4)),
           maybe(2000),
           maybe(1500),
           maybe(300),
           maybe(40),
+          chance(0.3) ? maybe(60) : 0,
           chance(0.3),
           chance(0.6)};
 }

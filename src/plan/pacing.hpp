@@ -1,0 +1,20 @@
+#pragma once
+
+#include "plan/device_limits.hpp"
+#include "plan/tile_plan.hpp"
+#include "sumexp/context.hpp"
+
+// When and in which order a launch's tiles are read. None of this changes a result.
+namespace sumexp::plan {
+
+// Sets what suits any launch that reads places.
+void pace(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits);
+
+// Has each block of a large launch ask the L2 cache for a later block's tile. That pays where tiles are long runs, and
+// nothing is read twice.
+void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits);
+
+// Gives the resident kernel only as many blocks as run at once.
+void keep_resident(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
+
+}  // namespace sumexp::plan
