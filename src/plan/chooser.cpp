@@ -95,8 +95,8 @@ class Chooser {
 
   // How many blocks would share a row if nothing limited them.
   [[nodiscard]] int64_t wanted_parts() const {
-    const bool reads_lightly =
-        !emits() && ((!problem_[kTarget] && !problem_[kFirst]) || width_ * element_bytes_ > 128 << 10);
+    const bool reads_lightly = !emits() && ((!problem_[kTarget] && !problem_[kFirst]) || element_bytes_ == 8 ||
+                                            width_ * element_bytes_ > 128 << 10);
     const int64_t usual = is_direct() || least_rows_ > 1 ? kUsualThreads
                           : reads_lightly                ? kUsualThreads / 2
                           : emits() && problem_[kTarget] ? 2 * kUsualThreads

@@ -79,9 +79,9 @@ bool stays_resident(const RowProblem& problem, const PlanHints& hints) {
 
 int64_t choose_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits, const PlanHints& hints) {
   const int64_t full = kernel == Kernel::direct   ? 2 * kLeastShare
-                       : kernel == Kernel::stream ? (element_bytes(problem) == 2   ? 192
-                                                     : element_bytes(problem) == 4 ? 96
-                                                                                   : 64)
+                       : kernel == Kernel::stream ? (element_bytes(problem) == 2                             ? 192
+                                                     : element_bytes(problem) == 4 && takes_columns(problem) ? 96
+                                                                                                             : 64)
                                                   : staged_share_bytes(problem, kernel, limits) / place_bytes(problem);
   const int64_t spread = hints.as_large ? kMostShare : places_in(problem) / (limits.multiprocessors * kBusyThreads);
   const int64_t share = std::clamp(std::min(full, spread), kLeastShare, kMostShare);
