@@ -99,7 +99,13 @@ Extent sheet_extent(const MapProblem& problem, bool is_crossed, int widest) {
       std::min(problem.shape[0], problem.shape[1]) >= 64) {
     return {even_part(problem.shape[0], 128), even_part(problem.shape[1], 1024 / widest)};
   }
-  const int elements = kSheetBytes / (problem.op ? std::max(widest, 4) : widest);
+  // Sheets that pass through no scratch memory need not fit a cache, so they can be fewer.
+  const auto is_plain = [&](const MapOperand& operand) {
+    return operand.dtype == problem.operands[0].dtype && (operand.strides[0] == 1 || operand.strides[0] == 0);
+  };
+  const bool is_direct =
+      problem.op && problem.shape[0] >= kShortestLine && std::ranges::all_of(problem.operands, is_plain);
+  const int elements = (is_direct ? 4 : 1) * kSheetBytes / (problem.op ? std::max(widest, 4) : widest);
   const int height = is_crossed ? static_cast<int>(std::min<std::int64_t>(problem.shape[1], 64)) : 1;
   const int x = even_part(problem.shape[0], elements / height);
   return {x, static_cast<int>(std::min<std::int64_t>(problem.shape[1], elements / x))};

@@ -27,6 +27,10 @@ constexpr std::int64_t kMostStepsAcross = 4096;  // what three levels of running
 
 std::int64_t run_length(const RowProblem& problem, int dim) { return problem.rows.empty() ? 1 : problem.rows[dim]; }
 
+bool rows_lie_side_by_side(const RowOperand& operand, int dim) {
+  return operand.strides[dim] != 0 && std::abs(operand.strides[dim]) < std::abs(operand.axis_stride);
+}
+
 // The innermost dimension, unless it is too short to pay for a block and another is longer.
 int choose_run_dim(const RowProblem& problem, std::int64_t lanes) {
   if (run_length(problem, 0) >= lanes || run_length(problem, 0) * problem.width >= 256) return 0;
@@ -35,10 +39,6 @@ int choose_run_dim(const RowProblem& problem, std::int64_t lanes) {
     if (problem.rows[d] > problem.rows[best]) best = d;
   }
   return best;
-}
-
-bool rows_lie_side_by_side(const RowOperand& operand, int dim) {
-  return operand.strides[dim] != 0 && std::abs(operand.strides[dim]) < std::abs(operand.axis_stride);
 }
 
 bool prefers_along(const RowProblem& problem, int dim, std::int64_t lanes) {
@@ -70,8 +70,9 @@ int inputs_of(const RowProblem& problem) {
 std::int64_t fewest_rows(const RowProblem& problem, int dim, std::int64_t otherwise) {
   if (rows_lie_side_by_side(problem.lead(), dim)) return kRunBytes / size_of(problem.accumulator);
   const auto is_crossed = [&](const RowOperand& operand) { return rows_lie_side_by_side(operand, dim); };
-  return std::any_of(problem.operands.begin(), problem.operands.begin() + kPlaceSlots, is_crossed) ? kCrossedRows
-                                                                                                   : otherwise;
+  if (std::none_of(problem.operands.begin(), problem.operands.begin() + kPlaceSlots, is_crossed)) return otherwise;
+  const std::int64_t run = run_length(problem, dim);
+  return ceil_div(run, std::max<std::int64_t>(run / kCrossedRows, 1));  // leaves no thin block at the end
 }
 
 Tiling cut(const RowProblem& problem, int dim, bool along, std::int64_t lanes, const PlanHints& hints,

@@ -3,7 +3,6 @@
 #include <array>
 #include <utility>
 
-#include "core/layout.hpp"
 #include "cpu/tiling.hpp"
 #include "cpu/vector/strip.hpp"
 #include "ops/row_ops.hpp"
@@ -30,6 +29,11 @@ SUMEXP_INLINE auto array_of(Make make) {
 template <class Rows, int kCount, class Span>
 struct Band {
   SUMEXP_INLINE const Rows& operator[](int index) const { return strips[index]; }
+
+  template <class Fields, class Element>
+  [[nodiscard]] SUMEXP_INLINE std::array<Fields, kCount> per_strip(Plane<Element> plane) const {
+    return array_of<kCount>([&](int i) SUMEXP_INLINE_LAMBDA { return strips[i].template per_row<Fields>(plane); });
+  }
 
   std::array<Rows, kCount> strips;
   Span span;

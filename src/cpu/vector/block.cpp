@@ -74,27 +74,15 @@ SUMEXP_INLINE Lookahead Block<T>::lookahead(Slot slot, std::int64_t offset) cons
   const RowOperand& operand = problem_[slot];
   const std::int64_t size = size_of(operand.dtype);
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(operand.data) + (this->offset(slot) + offset) * size;
-  const std::int64_t row_bytes = run_stride(slot) * size;
-  const std::int64_t place_bytes = operand.axis_stride * size;
-  const bool side_by_side = row_bytes != 0 && std::abs(row_bytes) < std::abs(place_bytes);
-  constexpr int kWidth = kLanes<T>;
-  if (tiling_.along && !side_by_side) return {start, place_bytes * kWidth, 0, row_bytes};
-  if (!tiling_.along && side_by_side && place_bytes > 0 && row_bytes > 0 &&
-      place_bytes <= row_bytes * round_up(tile_.rows, kWidth))
-    return {start, place_bytes * kWidth / round_up(tile_.rows, kWidth), 0, 0};
-  if (!tiling_.along && side_by_side)
-    return {start, row_bytes * kWidth, row_bytes * round_up(tile_.rows, kWidth), place_bytes};
-  // Vectors run against the operand's order, so each takes an equal share of the tile's span, unless that is sparse.
-  if (tiling_.along) return {start, place_bytes / tile_.rows * kWidth, 0, place_bytes / tile_.rows * tile_.places};
-  if (row_bytes <= place_bytes * (tile_.places + kWidth))
-    return {start, row_bytes * kWidth / std::max(tile_.places, 1), 0, 0};
-  return {start, place_bytes * kWidth, place_bytes * round_up(tile_.places, kWidth), row_bytes};
+  const Stretch rows{tile_.rows, run_stride(slot) * size};
+  const Stretch places{tile_.places, operand.axis_stride * size};
+  return tiling_.along ? look_along<kLanes<T>>(start, rows, places) : look_across<kLanes<T>>(start, rows, places);
 }
 
 template <class T>
 SUMEXP_INLINE Lookahead Block<T>::next_tile_of(Slot slot) const {
   const std::int64_t end = first_place_ + tile_.places;
-  return lookahead(slot, end == problem_.width ? tile_.rows * run_stride(slot) : end * problem_[slot].axis_stride);
+  return lookahead(slot, end == problem_.width ? this->step_to_next_block(slot) : end * problem_[slot].axis_stride);
 }
 
 template <class T>

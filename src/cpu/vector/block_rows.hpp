@@ -29,6 +29,11 @@ class BlockRows {
   ~BlockRows() = default;
 
   [[nodiscard]] std::int64_t run_stride(Slot slot) const { return problem_[slot].strides[tiling_.run_dim]; }
+  // A guess that is right but where a dimension beyond the second moves on.
+  [[nodiscard]] std::int64_t step_to_next_block(Slot slot) const {
+    const bool ends_run = tiling_.run_dim == 0 && first_row_ + tile_.rows == problem_.rows[0];
+    return ends_run ? problem_[slot].strides[1] - first_row_ * run_stride(slot) : tile_.rows * run_stride(slot);
+  }
   void take_memory(Carver& carver);
 
   // Sets the tile's places. Returns each row's length within them, if vectors run across rows and some are cut short.

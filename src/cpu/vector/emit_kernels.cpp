@@ -13,52 +13,53 @@ SUMEXP_INLINE Vector<T> shrinking_of(const Rows& strip, const Tile<T>& tile, con
   return old_peak.weight[0];
 }
 
+template <bool kPlain, bool kHasWeights, class Rows, int kStrips, class Span, class T>
+SUMEXP_INLINE void emit_band(const Band<Rows, kStrips, Span>& band, const Tile<T>& tile, Plane<const T> states,
+                             Plane<const T> finished, Lookaheads& ahead) {
+  using V = Vector<T>;
+  using Op = typename Rows::Op;
+  const ops::Constants<V> constants = in_all_lanes(*tile.constants);
+  const auto peaks = band.template per_strip<typename Rows::State>(states);
+  const auto rows = band.template per_strip<typename Op::template Row<V>>(finished);
+  const auto shrinking =
+      array_of<kStrips>([&](int i) SUMEXP_INLINE_LAMBDA { return shrinking_of(band[i], tile, peaks[i]); });
+  const auto emit_batch = [&](auto depth, int first, auto span) SUMEXP_INLINE_LAMBDA {
+    constexpr int kVectors = kStrips * depth;
+#pragma GCC unroll 4
+    for (int i = 0; i < kVectors; ++i) {
+      const int strip = i / depth;
+      const int index = first + i % depth * Rows::kStep;
+      ops::Place<V> place = band[strip].template read_weighed<kPlain>(index, span, peaks[strip]);
+      // The exponential is then optimized away.
+      if constexpr (kHasWeights) place.weight[0] = load(band[strip].at(tile.weights, index), span) * shrinking[strip];
+      const V value =
+          kPlain ? Op::emit(rows[strip], place, constants) : ops::emit_or_hide<Op>(rows[strip], place, constants);
+      band[strip].write(value, index, span);
+    }
+    ahead.advance<Rows::kAlong, kVectors>();
+  };
+  if constexpr (kPlain) {
+    for_each_batch(band, emit_batch);
+  } else {
+    for_each_single(band, 0, emit_batch);
+  }
+  const int visible = band[0].visible();
+  if (Rows::kAlong && visible < tile.places) {
+    for_each_vector<T>(tile.places - visible, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+      band[0].write(ops::constant<V>(Op::kHiddenValue), visible + index, span);
+    });
+  }
+  ahead.end_strip<Rows::kAlong>();
+}
+
 // A plain tile has neither `keep` nor `slope`. Only those are worth the code for batches.
 template <class Rows, bool kPlain, bool kHasWeights, class T>
 void emit_tile(const Tile<T>& shared_tile, Plane<const T> states, Plane<const T> finished) {
-  using V = Vector<T>;
-  using Op = typename Rows::Op;
-  using Row = typename Op::template Row<V>;
   const Tile<T> tile = shared_tile;
-  const ops::Constants<V> constants = in_all_lanes(*tile.constants);
   Lookaheads ahead = tile.emit_ahead;
-  for_each_band<Rows, kPlain>(
-      tile, [&]<int kStrips, class Span>(const Band<Rows, kStrips, Span>& band) SUMEXP_INLINE_LAMBDA {
-        const auto peaks = array_of<kStrips>(
-            [&](int i) SUMEXP_INLINE_LAMBDA { return band[i].template per_row<typename Rows::State>(states); });
-        const auto rows =
-            array_of<kStrips>([&](int i) SUMEXP_INLINE_LAMBDA { return band[i].template per_row<Row>(finished); });
-        const auto shrinking =
-            array_of<kStrips>([&](int i) SUMEXP_INLINE_LAMBDA { return shrinking_of(band[i], tile, peaks[i]); });
-        const auto emit_batch = [&](auto depth, int first, auto span) SUMEXP_INLINE_LAMBDA {
-          constexpr int kVectors = kStrips * depth;
-#pragma GCC unroll 4
-          for (int i = 0; i < kVectors; ++i) {
-            const int strip = i / depth;
-            const int index = first + i % depth * Rows::kStep;
-            ops::Place<V> place = band[strip].template read_weighed<kPlain>(index, span, peaks[strip]);
-            // The exponential is then optimized away.
-            if constexpr (kHasWeights)
-              place.weight[0] = load(band[strip].at(tile.weights, index), span) * shrinking[strip];
-            const V value =
-                kPlain ? Op::emit(rows[strip], place, constants) : ops::emit_or_hide<Op>(rows[strip], place, constants);
-            band[strip].write(value, index, span);
-          }
-          ahead.advance<Rows::kAlong, kVectors>();
-        };
-        if constexpr (kPlain) {
-          for_each_batch(band, emit_batch);
-        } else {
-          for_each_single(band, 0, emit_batch);
-        }
-        const Rows& strip = band[0];
-        if (Rows::kAlong && strip.visible() < tile.places) {
-          for_each_vector<T>(tile.places - strip.visible(), [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-            strip.write(ops::constant<V>(Op::kHiddenValue), strip.visible() + index, span);
-          });
-        }
-        ahead.end_strip<Rows::kAlong>();
-      });
+  for_each_band<Rows, kPlain>(tile, [&](const auto& band) SUMEXP_INLINE_LAMBDA {
+    emit_band<kPlain, kHasWeights>(band, tile, states, finished, ahead);
+  });
 }
 
 template <class Rows, class T>

@@ -66,9 +66,8 @@ SUMEXP_INLINE void find_sums(const Band<Rows, kStrips, Span>& band, const Tile<T
   using Op = typename Rows::Op;
   using State = typename Rows::State;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
-  const auto peaks =
-      array_of<kStrips>([&](int i) SUMEXP_INLINE_LAMBDA { return band[i].template per_row<State>(states); });
-  const auto empty = [] SUMEXP_INLINE_LAMBDA {
+  const auto peaks = band.template per_strip<State>(states);
+  const auto empty = []() SUMEXP_INLINE_LAMBDA {
     return array_of<kStrips>([](int) SUMEXP_INLINE_LAMBDA { return State::empty(); });
   };
   const auto fold_into = [&](auto& sums, auto depth, int index, auto span) SUMEXP_INLINE_LAMBDA {

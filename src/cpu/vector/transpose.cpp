@@ -137,7 +137,7 @@ void transpose_dense(Plane<const T> from, int lines, Plane<T> to) {
 
 // Without AVX-512, stacks of squares are faster wherever a line fills a square's side.
 template <class T>
-constexpr int kLongestDense = SUMEXP_HAS_AVX512 && sizeof(T) > 1 ? 24 : std::min(kSide<T> - 1, 8);
+constexpr int kLongestDense = SUMEXP_HAS_AVX512 && sizeof(T) > 1 ? kLongestShortLine : std::min(kSide<T> - 1, 8);
 template <class T>
 constexpr int kShortestDense = SUMEXP_HAS_AVX512 && sizeof(T) > 1 ? 2 : 4;
 

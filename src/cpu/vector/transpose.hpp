@@ -17,6 +17,9 @@ struct Plane {
   SUMEXP_INLINE operator Plane<const T>() const { return {data, pitch}; }  // NOLINT(google-explicit-constructor)
 };
 
+// Lines of up to this many elements, with no gaps between them, may be transposed in registers.
+inline constexpr int kLongestShortLine = 24;
+
 // to.line(j)[i] = from.line(i)[j], for `lines` values of i and `count` of j. For one type of each size.
 template <class T>
 void transpose(Plane<const T> from, int lines, int count, Plane<T> to);

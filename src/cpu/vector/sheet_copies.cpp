@@ -3,20 +3,12 @@
 
 #include "cpu/memory.hpp"
 #include "cpu/sheet.hpp"
-#include "cpu/vector/power.hpp"
+#include "cpu/vector/lookahead.hpp"
 #include "cpu/vector/stored.hpp"
 #include "cpu/vector/transpose.hpp"
-#include "ops/binary.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
-
-// The processor's own prefetching starts anew on each page, and does not follow many lines at once.
-template <int kLocality = 3>
-SUMEXP_INLINE void fetch_beyond(const void* address, std::uintptr_t bytes = 4096) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(address) + bytes), 0, kLocality);
-}
 
 // Calls `body(start, count)` for spans of `step` that cover [0, size). The last takes what would be left over.
 template <class Body>
@@ -34,10 +26,10 @@ void transpose_sheet(const Sheet& from, const Sheet& to, Extent extent) {
   const Plane<const T> source{from.line<const T>(0), from.x_stride};
   const Plane<T> destination{to.line<T>(0), to.y_stride};
   const bool is_source_short = from.x_stride == extent.y && extent.y < 2 * kStrip;
-  if (extent.x <= 24 || is_source_short) return transpose(source, extent.x, extent.y, destination);
+  if (extent.x <= kLongestShortLine || is_source_short) return transpose(source, extent.x, extent.y, destination);
   for_each_span(extent.y, kStrip, [&](int y, int height) {
     for_each_span(extent.x, std::max(kStrip, 32), [&](int x, int width) {
-      for (int i = x; i < x + width; ++i) fetch_beyond<2>(source.line(i) + y, 2 * kCacheLine);
+      for (int i = x; i < x + width; ++i) fetch_beyond<kSecondCache>(source.line(i) + y, 2 * kCacheLine);
       transpose<T>({source.line(x) + y, source.pitch}, width, height, {destination.line(y) + x, destination.pitch});
     });
   });
@@ -91,61 +83,6 @@ bool convert_either_way(Buffer from, Buffer to, int count) {
   return convert_through<T, T, Narrow>(from, to, count) || convert_through<T, Narrow, T>(from, to, count);
 }
 
-template <class C, BinaryOp kOp, bool kRepeatsB>
-void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent extent) {
-  using Result = decltype(ops::apply<kOp>(C{}, C{}));
-  for (int y = 0; y < extent.y; ++y) {
-    const C* first = a.line<const C>(y);
-    const C* second = b.line<const C>(y);
-    const C repeated = *second;
-    auto* results = out.line<Result>(y);
-    const auto apply = [&](int begin, int count) SUMEXP_INLINE_LAMBDA {
-#pragma GCC ivdep  // the result is apart from the inputs, or exactly one of them
-      for (int x = begin; x < begin + count; ++x)
-        results[x] = ops::apply<kOp>(first[x], kRepeatsB ? repeated : second[x]);
-    };
-    int x = 0;
-    if constexpr (kOp == BinaryOp::power && std::is_floating_point_v<C>) {
-      x = raise_to_powers<kRepeatsB>(first, second, results, extent.x);
-    } else {
-      // Enough elements that the compiler vectorizes their loop, rather than unrolling it.
-      for (constexpr int kChunk = 64; x + kChunk <= extent.x; x += kChunk) {
-        for (std::size_t i = 0; i < kChunk; i += kCacheLine / sizeof(C)) {
-          fetch_beyond(first + x + i);
-          if (!kRepeatsB) fetch_beyond(second + x + i);
-        }
-        apply(x, kChunk);
-      }
-    }
-    apply(x, extent.x - x);
-  }
-}
-
-// Halves convert in registers, a vector at a time. A repeated `b` is float32.
-template <class Half, BinaryOp kOp>
-void apply_to_halves(const Sheet& a, const Sheet& b, const Sheet& out, Extent extent) {
-  constexpr int kCount = kLanes<float>;
-  const bool repeats_b = b.x_stride == 0;
-  for (int y = 0; y < extent.y; ++y) {
-    const Half* first = a.line<const Half>(y);
-    const Half* second = b.line<const Half>(y);
-    const float repeated = repeats_b ? *b.line<const float>(y) : 0;
-    Half* results = out.line<Half>(y);
-    int x = 0;
-    if constexpr (kConvertsInRegisters<float, Half>) {
-      for (; x + kCount <= extent.x; x += kCount) {
-        fetch_beyond(first + x);
-        if (!repeats_b) fetch_beyond(second + x);
-        const Vector<float> other = repeats_b ? Vector<float>(repeated) : load_as_vector<float>(second + x);
-        store_as(ops::arithmetic<kOp>(load_as_vector<float>(first + x), other), results + x);
-      }
-    }
-    for (; x < extent.x; ++x) {
-      results[x] = Half(ops::arithmetic<kOp, float>(first[x], repeats_b ? repeated : static_cast<float>(second[x])));
-    }
-  }
-}
-
 }  // namespace
 
 void move_sheet(const Sheet& from, const Sheet& to, Extent extent) {
@@ -163,21 +100,6 @@ bool convert_floats(Buffer from, Buffer to, int count) {
          convert_either_way<double, float>(from, to, count) ||
          convert_through<float, Float16, BFloat16>(from, to, count) ||
          convert_through<float, BFloat16, Float16>(from, to, count);
-}
-
-void apply_to_sheets(BinaryOp op, Arithmetic arithmetic, const Sheet& a, const Sheet& b, const Sheet& out,
-                     Extent extent) {
-  visit_arithmetic(arithmetic, [&]<class C>(C) {
-    if constexpr (sizeof(C) <= sizeof(double)) {
-      ops::visit_binary<C>(op, [&]<BinaryOp kOp>() {
-        if constexpr (std::is_same_v<C, float> && ops::is_arithmetic(kOp)) {
-          if (a.dtype == DType::bfloat16) return apply_to_halves<BFloat16, kOp>(a, b, out, extent);
-          if (a.dtype == DType::float16) return apply_to_halves<Float16, kOp>(a, b, out, extent);
-        }
-        (b.x_stride == 0 ? apply_to_lines<C, kOp, true> : apply_to_lines<C, kOp, false>)(a, b, out, extent);
-      });
-    }
-  });
 }
 
 }  // namespace sumexp::host::SUMEXP_TARGET
