@@ -4,6 +4,7 @@
 import argparse
 import importlib
 import importlib.util
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -47,18 +48,19 @@ def with_backward(call: Call, x: torch.Tensor, target: torch.Tensor) -> Call:
     return lambda x, target: torch.autograd.grad(call(x, target), x, upstream)
 
 
-def microseconds(call: Call, x: Any, target: Any, wait: Callable[[], object]) -> float:
-    """The best of several batches, each short enough not to fill a GPU's queue."""
-    count, times = 1, []
-    for _ in range(12):
-        wait()
-        start = time.perf_counter()
-        for _ in range(count):
-            call(x, target)
-        wait()
-        times.append((time.perf_counter() - start) / count)
-        count = max(1, min(300, int(0.004 / times[-1])))
-    return min(times) * 1e6
+def microseconds(cells: dict[Any, tuple[Call, Any, Any]], wait: Callable[[], object]) -> dict[Any, float]:
+    """The best of several batches, each short enough not to fill a GPU's queue. They take turns, as the host drifts."""
+    best = dict.fromkeys(cells, math.inf)
+    for _ in range(20):
+        for key, (call, x, target) in cells.items():
+            count = max(1, min(300, int(0.003 / best[key])))
+            wait()
+            start = time.perf_counter()
+            for _ in range(count):
+                call(x, target)
+            wait()
+            best[key] = min(best[key], (time.perf_counter() - start) / count)
+    return {key: seconds * 1e6 for key, seconds in best.items()}
 
 
 def interfaces(x: torch.Tensor, target: torch.Tensor) -> dict[str, tuple[dict[str, Call], Any, Any]]:
@@ -83,8 +85,12 @@ def main() -> None:
         x = torch.randn(rows, width, device=options.device)
         target = torch.randint(width, (rows,), device=options.device)
         print(f"\n{shape + ' ' + options.device:<16}" + "".join(f"{op:>15}" for op in OURS))
-        for name, (calls, *inputs) in interfaces(x, target).items():
-            cells = (f"{microseconds(calls[op], inputs[0], inputs[1], wait):.1f}" if op in calls else "" for op in OURS)
+        found = interfaces(x, target)
+        times = microseconds(
+            {(name, op): (calls[op], a, b) for name, (calls, a, b) in found.items() for op in calls}, wait
+        )
+        for name in found:
+            cells = (f"{times[name, op]:.1f}" if (name, op) in times else "" for op in OURS)
             print(f"{name:<16}" + "".join(f"{cell:>15}" for cell in cells), flush=True)
 
 

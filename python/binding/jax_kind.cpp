@@ -17,6 +17,10 @@ class JaxKind : public ArrayKind {
   }
 
   nb::object adopt(const Tensor& tensor) override {
+    // JAX would narrow it too, but by a slow call of its own.
+    if (tensor.dtype() == DType::int64 && !nb::cast<bool>(imported<"sumexp._jax", "has_64_bits">()())) {
+      return adopt(astype(tensor, DType::int32));
+    }
     const Tensor dense = tensor.strides() == View::c_strides(tensor.shape()) ? tensor : contiguous(tensor);
     if (dense.device().is_cuda()) {
       const nb::gil_scoped_release released;

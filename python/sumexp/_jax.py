@@ -18,6 +18,10 @@ class _Finished:
         return self.device
 
 
+def has_64_bits() -> bool:
+    return bool(jax.config.jax_enable_x64)
+
+
 def to_capsule(array: Any) -> object:
     return array.block_until_ready().__dlpack__()
 

@@ -63,6 +63,7 @@ def test_jax_in_and_out(jax, dtype):
     exact = scipy.special.softmax(np.asarray(x).astype(float), 1)
     assert_allclose(np.asarray(result * 1).astype(float), exact, rtol=8 * float(jax.numpy.finfo(dtype).eps))
     assert (sumexp.topk_softmax(x, 1)[1][..., 0] == x.argmax(-1)).all()
+    assert sumexp.topk_softmax(x, 1)[1].dtype == x.argmax(-1).dtype
     assert sumexp.logsumexp(x, None).shape == ()
     assert sumexp.softmax(x[:0]).shape == (0, 5, 7)
 
