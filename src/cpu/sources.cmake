@@ -23,7 +23,8 @@ set(vector_folder ${CMAKE_CURRENT_LIST_DIR}/vector)
 set_source_files_properties(${vector_folder}/sheet_copies.cpp ${vector_folder}/sheet_arithmetic.cpp
   ${vector_folder}/scores.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # In a sanitized build these checks keep every local struct of vectors in memory, and the files take 20 times as long.
-set_source_files_properties(${vector_folder}/fold_kernels.cpp ${vector_folder}/emit_kernels.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${vector_folder}/fold_kernels.cpp ${vector_folder}/emit_kernels.cpp
+  ${vector_folder}/kernels.cpp PROPERTIES COMPILE_OPTIONS
   "-fno-sanitize=null,alignment,object-size,vptr,pointer-overflow,bool;-fno-sanitize-address-use-after-scope")
 foreach(name IN LISTS cpu_targets)
   add_library(sumexp_${name} OBJECT ${vector_sources})

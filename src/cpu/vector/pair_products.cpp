@@ -44,7 +44,7 @@ void multiply_panel(const Product& product, int row, int column) {
   for (int i = 0; i < kRows; ++i) lines[i] = product.a.line<const std::uint16_t>(row + std::min(i, rows - 1));
   V sums[kRows * kVectors];
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * kVectors; ++i) sums[i] = V(0.0F);
+  for (V& sum : sums) sum = V(0.0F);
   const auto add_step = [&](int k, std::size_t bytes) SUMEXP_INLINE_LAMBDA {
     V pairs[kVectors];
 #pragma GCC unroll 4
