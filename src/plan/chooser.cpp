@@ -123,9 +123,9 @@ class Chooser {
                                                                                                 : Strategy::split;
   }
 
-  // Keeps the partial states under 1% of the input plus 4 MB, with room for the merged ones.
+  // Keeps the partial states under 1% of the inputs plus 4 MB, with room for the merged ones.
   [[nodiscard]] int64_t most_split_parts() const {
-    return std::max<int64_t>((width_ * element_bytes_ / 101 + (4 << 20) / rows_) / state_bytes_ - 1, 1);
+    return std::max<int64_t>((width_ * input_bytes(problem_) / 101 + (4 << 20) / rows_) / state_bytes_ - 1, 1);
   }
 
   void choose_parts() {

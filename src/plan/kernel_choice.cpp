@@ -25,7 +25,7 @@ bool prefers_stream(const RowProblem& problem) {
   const int bytes = element_bytes(problem);
   if (!takes_columns(problem)) return bytes >= 4 && problem.width * bytes >= 1 << 20;
   const int64_t most_staged = bytes == 2 ? 128 : bytes == 4 ? 64 : 0;
-  return problem.width * (problem[kFirst] ? 2 : 1) >= 128 && extent_of(problem, kInner) > most_staged;
+  return problem.width * input_bytes(problem) >= 128 * bytes && extent_of(problem, kInner) > most_staged;
 }
 
 // A thread's set-up and merges cost as much as 40 places, which speaks for a large share. But the longer a tile

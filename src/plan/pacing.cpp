@@ -26,19 +26,22 @@ int resident_blocks(const TilePlan& plan, const RowProblem& problem, const Devic
   return std::clamp(std::min(by_memory, threads / plan.map.threads), 1, kMostBlocks) * limits.multiprocessors;
 }
 
-// Takes the tiles along a row dimension one after another.
+// Takes the tiles along a row dimension one after another. A row's parts stay together if they merge.
 void take_first(TilePlan& plan, int dim) {
+  const int together = plan.merges_parts() ? plan.grid[kAxis].divisor() : 1;
   std::int64_t between = 1;
-  for (int d = kInner; d < dim; ++d) between *= plan.grid[d].divisor();
-  if (between == 1) return;
+  for (int d = kAxis; d < dim; ++d) between *= plan.grid[d].divisor();
+  if (between == together) return;
   plan.sharers = plan.grid[dim];
-  plan.between = FastDivisor(between);
+  plan.between = FastDivisor(between / together);
+  plan.together = FastDivisor(together);
 }
 
 // Tiles should follow each other if they share lines of memory, or a mask or bias that would leave the cache meanwhile.
 void order_for_reuse(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
   const int lead = problem[kScores] ? kScores : kFirst;
   const auto distance = [&](int d) { return std::abs(byte_stride(problem, lead, d)); };
+  if (takes_columns(problem) && plan.grid[kInner].divisor() > 1) return take_first(plan, kInner);
   if (plan.grid_rank > kTileDims && distance(kTileDims) < distance(kOuter)) return take_first(plan, kTileDims);
   for (const Slot slot : {kBias, kMask}) {
     if (!problem[slot] || problem[slot].axis_stride == 0) continue;
@@ -54,8 +57,7 @@ void order_for_reuse(TilePlan& plan, const RowProblem& problem, const DeviceLimi
 // The first blocks start at once, with as many bytes as keep memory busy. Writes soon take a share of it.
 void stagger(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
   constexpr float kLatencyCycles = 1200;
-  const int inputs = problem[kFirst] ? 2 : 1;
-  const int bytes = plan.rows * plan.extents[kAxis] * size_of(problem.lead().dtype) * inputs;
+  const int bytes = plan.rows * plan.extents[kAxis] * input_bytes(problem);
   const float cycles = static_cast<float>(bytes) / limits.bytes_a_cycle;
   plan.staggered_begin = static_cast<int>(kLatencyCycles / cycles);
   plan.staggered_end = resident_blocks(plan, problem, limits);
@@ -67,9 +69,9 @@ void stagger(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limi
 void pace(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
   const bool is_small = fits_the_cache(problem, limits);
   plan.prefetches = is_small && may_prefetch(plan, problem, limits);
-  if (!is_staged(plan.kernel) || is_small) return;
+  if (is_small) return;
   order_for_reuse(plan, problem, limits);
-  if (limits.has_sm90_features && limits.bytes_a_cycle > 0) stagger(plan, problem, limits);
+  if (is_staged(plan.kernel) && limits.has_sm90_features && limits.bytes_a_cycle > 0) stagger(plan, problem, limits);
 }
 
 void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {

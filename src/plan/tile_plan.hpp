@@ -143,6 +143,11 @@ struct GridPlan {
   std::uint32_t present = 0;  // a bit for each Slot
   int grid_rank = 0;
   FastDivisor grid[kGridDims];  // tiles along each dimension, the axis first
+  // Tiles that share memory are taken one after another, to find it in the cache. `sharers` counts them, and `between`
+  // is their distance in the grid's order, in runs of tiles that stay `together`.
+  FastDivisor sharers;
+  FastDivisor between;
+  FastDivisor together;
 
   DType dtypes[kSlots] = {};
   std::byte* data[kSlots] = {};
@@ -180,10 +185,6 @@ struct TilePlan : GridPlan {
   int staggered_begin = 0;
   int staggered_end = 0;
   float cycles_a_block = 0;
-  // Tiles that share memory are taken one after another, to find it in the cache. `sharers` counts
-  // them, and `between` the rows' tiles from one to the next in the grid's order.
-  FastDivisor sharers;
-  FastDivisor between;
 
   Staging staging[kStagedSlots];
   std::int64_t row_strides[kGridDims - 1][kSlots] = {};  // from tile to tile along the row dimensions

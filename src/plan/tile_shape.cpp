@@ -43,6 +43,11 @@ bool takes_columns(const RowProblem& problem) {
   return problem.width > 1 && has_adjacent_rows(is_broadcast && problem[kOut] ? problem[kOut] : lead);
 }
 
+int input_bytes(const RowProblem& problem) {
+  const bool has_two = problem[kFirst] && (problem[kScores] || problem[kSecond]);
+  return size_of(problem.lead().dtype) * (has_two ? 2 : 1);
+}
+
 int place_bytes(const RowProblem& problem) {
   // A single row shares nothing with others, and needs no buffer for kOut.
   const bool single_row = !takes_columns(problem) && problem.width >= kLongRow;

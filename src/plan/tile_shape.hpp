@@ -22,6 +22,9 @@ bool fits_the_cache(const RowProblem& problem, const DeviceLimits& limits);
 // Whether rows are nearer to each other in memory than a row's places are.
 bool takes_columns(const RowProblem& problem);
 
+// Of the full-sized inputs, for each place.
+int input_bytes(const RowProblem& problem);
+
 // Shared memory for each place of a tile, and for what each row has one of.
 int place_bytes(const RowProblem& problem);
 int row_bytes(const RowProblem& problem);

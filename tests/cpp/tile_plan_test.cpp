@@ -10,9 +10,10 @@
 
 #include "core/layout.hpp"
 #include "ops/row_ops.hpp"
+#include "plan/copy_index.hpp"
+#include "plan/pack_index.hpp"
 #include "plan/recent_plans.hpp"
 #include "plan/row_plan.hpp"
-#include "plan/tile_index.hpp"
 
 namespace sumexp::plan {
 namespace {

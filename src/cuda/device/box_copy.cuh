@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/device/async_copy.cuh"
-#include "plan/tile_index.hpp"
+#include "plan/copy_index.hpp"
 
 // Moves boxes between global and shared memory. All of a block's threads call these together.
 namespace sumexp::gpu {

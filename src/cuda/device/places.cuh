@@ -3,7 +3,7 @@
 #include "cuda/device/variant.cuh"
 #include "cuda/tile_arguments.hpp"
 #include "ops/state.hpp"
-#include "plan/tile_index.hpp"
+#include "plan/pack_index.hpp"
 
 // Applies an operation to a pack of places that one thread holds.
 namespace sumexp::gpu {
