@@ -39,7 +39,8 @@ SUMEXP_INLINE int grid_position(const GridPlan& plan, int number) {
   const auto [groups, member] = plan.together.divide(position);
   const auto [others, sharer] = plan.sharers.divide(groups);
   const auto [beyond, near] = plan.between.divide(others);
-  return ((beyond * plan.sharers.divisor() + sharer) * plan.between.divisor() + near) * plan.together.divisor() + member;
+  return ((beyond * plan.sharers.divisor() + sharer) * plan.between.divisor() + near) * plan.together.divisor() +
+         member;
 }
 
 // Fills in what concerns one slot. Slot 0 also fills in the rest.

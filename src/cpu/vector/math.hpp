@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cpu/vector/vector.hpp"
+#include "ops/exp2_polynomial.hpp"
 // After highway.h.
 #include <hwy/contrib/math/math-inl.h>
 
@@ -20,24 +21,6 @@ SUMEXP_INLINE Vector<T> clamp(Vector<T> value, Vector<T> lowest, Vector<T> highe
 #endif
 }
 
-// 2^fraction on [0, 1]: minimax polynomials that are exactly 1 at 0, with relative errors of 8.3e-8 and 2.3e-16.
-template <class T>
-SUMEXP_INLINE Vector<T> exp2_of_fraction(Vector<T> fraction) {
-  const auto horner = [&](double highest, auto... lower) SUMEXP_INLINE_LAMBDA {
-    Vector<T> sum(static_cast<T>(highest));
-    ((sum = fma(sum, fraction, Vector<T>(static_cast<T>(lower)))), ...);
-    return sum;
-  };
-  if constexpr (std::is_same_v<T, float>) {
-    return horner(0.0018671307384543125, 0.009017028597621018, 0.0557999146725179, 0.24016444957351055,
-                  0.69315131187538, 1.0);
-  } else {
-    return horner(9.935330945015727e-09, 9.469649058238791e-08, 1.3310801476679923e-06, 1.5244895691443518e-05,
-                  0.00015403939746608066, 0.0013333544569600095, 0.009618129384472682, 0.05550410863258434,
-                  0.2402265069609468, 0.693147180559909, 1.0);
-  }
-}
-
 // Within 3 ulp. float32 results below the smallest normal number are zero, since subnormals are slow on many
 // processors. float64 keeps them, and in return may overflow early, from 2^960.
 template <class T>
@@ -50,10 +33,10 @@ SUMEXP_INLINE Vector<T> exp2(Vector<T> power) {
   using Raw = typename Vector<T>::Raw;
   const auto native = power.raw.raw;
   if constexpr (kIsFloat) {
-    const Vector<T> scaled = exp2_of_fraction<T>(Raw{_mm512_reduce_ps(native, kDown)});
+    const Vector<T> scaled = ops::exp2_of_fraction<T, Vector<T>>(Raw{_mm512_reduce_ps(native, kDown)});
     return Raw{_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(native, lowest.raw.raw, _CMP_NLT_UQ), scaled.raw.raw, native)};
   } else {
-    const Vector<T> scaled = exp2_of_fraction<T>(Raw{_mm512_reduce_pd(native, kDown)});
+    const Vector<T> scaled = ops::exp2_of_fraction<T, Vector<T>>(Raw{_mm512_reduce_pd(native, kDown)});
     return Raw{_mm512_maskz_scalef_pd(_mm512_cmp_pd_mask(native, lowest.raw.raw, _CMP_NLT_UQ), scaled.raw.raw, native)};
   }
 #else
@@ -65,8 +48,8 @@ SUMEXP_INLINE Vector<T> exp2(Vector<T> power) {
   const Vector<T> whole = hn::Floor(bounded.raw);
   // The sum has the biased exponent in its lowest bits.
   const Vector<T> biased = whole + Vector<T>(static_cast<T>(1ULL << kFractionBits) + kBias + kHeadroom);
-  const auto exponent = hn::ShiftLeft<kFractionBits>(hn::BitCast(hn::RebindToUnsigned<Tag<T> >(), biased.raw));
-  const Vector<T> result = exp2_of_fraction(bounded - whole) * hn::BitCast(Tag<T>(), exponent);
+  const auto exponent = hn::ShiftLeft<kFractionBits>(hn::BitCast(hn::RebindToUnsigned<Tag<T>>(), biased.raw));
+  const Vector<T> result = ops::exp2_of_fraction<T>(bounded - whole) * hn::BitCast(Tag<T>(), exponent);
   return kIsFloat ? result : result * Vector<T>(T{0x1p-64});
 #endif
 }
