@@ -61,11 +61,10 @@ class Chooser {
     if (is_direct() || geometry_.parts == 1) return false;
     if (hints_.strategy != Strategy::automatic) return hints_.strategy == Strategy::grid;
     if (stays_resident()) return true;
-    // The largest clusters of columns are slow if their blocks are large, or each thread has many states to merge.
-    const bool is_large =
-        least_rows_ == inner() && geometry_.extents[kAxis] * least_rows_ * place_bytes_ > most_bytes_ * 2 / 3;
-    const bool is_cramped =
-        geometry_.columns && geometry_.parts == largest_cluster_ && (is_large || least_rows_ * state_bytes_ >= 1024);
+    // A cluster of column tiles is slow if each thread has many states to merge, or its 16 blocks are large.
+    const int64_t bytes = geometry_.extents[kAxis] * least_rows_ * place_bytes_;
+    const bool is_large = geometry_.parts == largest_cluster_ && least_rows_ == inner() && bytes > most_bytes_ * 2 / 3;
+    const bool is_cramped = geometry_.columns && (is_large || geometry_.parts * least_rows_ * state_bytes_ >= 8 << 10);
     // Both passes of a split find a small problem in the cache.
     return (geometry_.strategy == Strategy::split || is_cramped) && !fits_the_cache(problem_, limits_);
   }

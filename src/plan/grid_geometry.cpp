@@ -12,6 +12,8 @@ namespace {
 
 using std::int64_t;
 
+constexpr int64_t kFewParts = 96;
+
 // Shared memory for one place of each of a tile's rows. Runs that are not adjacent in memory are padded.
 int64_t pitch_of(const RowProblem& problem, int64_t rows) {
   constexpr int kPadding = 24;
@@ -56,8 +58,8 @@ std::optional<Geometry> arrange(const RowProblem& problem, const DeviceLimits& l
   // As many parts as fill the last turn too.
   const int64_t inner = extent_of(problem, kInner);
   const int64_t tiles_across = ceil_div(inner, rows) * (problem.rows.product() / inner);
-  const int64_t filling =
-      std::min(round_up(tiles_across * fewest_parts, blocks) / tiles_across, problem.width / (kLeastShare * lanes));
+  const int64_t filling = std::min(
+      {round_up(tiles_across * fewest_parts, blocks) / tiles_across, problem.width / (kLeastShare * lanes), kFewParts});
   const int64_t parts = std::clamp<int64_t>(hints.parts > 0 ? hints.parts : filling, fewest_parts, most_parts);
   const int64_t places = round_up(ceil_div(problem.width, parts), alignment);
   if (places >= problem.width) return {};
@@ -79,23 +81,20 @@ bool can_be_resident(const RowProblem& problem) {
 // Each part makes a row's merge take longer, until reading the row twice is as quick. That comes sooner if some parts
 // are hidden, since their blocks only wait.
 std::optional<Geometry> grid_geometry(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
-  constexpr int64_t kMostParts = 192;
   if (!limits.runs_grids_at_once || !can_be_resident(problem) || problem.width == 0) return {};
   const bool hides = problem[kLengths] || problem.settings.causal;
   if (!takes_columns(problem)) {
     const int64_t rows = least_rows(problem);
-    const std::optional<Geometry> small = arrange(problem, limits, hints, rows, kUsualThreads, kMostParts / 2);
-    return small || hides ? small : arrange(problem, limits, hints, rows, 2 * kUsualThreads, kMostParts);
+    const std::optional<Geometry> small = arrange(problem, limits, hints, rows, kUsualThreads, kFewParts);
+    return small || hides ? small : arrange(problem, limits, hints, rows, 2 * kUsualThreads, 2 * kFewParts);
   }
   // Whole rows of memory make one run, and share no sector with another tile.
+  const int element_bytes = size_of(problem.lead().dtype);
   const int64_t inner = extent_of(problem, kInner);
-  const int64_t threads = problem.accumulator == DType::float64 ? kUsualThreads : 192;
-  const int64_t columns = 256 / size_of(problem.lead().dtype);
-  for (const int64_t rows :
-       {inner, even_rows(problem, columns), even_rows(problem, std::max<int64_t>(columns / 2, 32))}) {
-    if (auto geometry = arrange(problem, limits, hints, rows, threads, kMostParts * 3 / 4)) return geometry;
-  }
-  return {};
+  const int64_t threads = element_bytes == 8 ? kUsualThreads : 192;
+  const int64_t most_parts = element_bytes == 4 ? 2 * kFewParts : kFewParts;
+  if (auto whole = arrange(problem, limits, hints, inner, threads, most_parts)) return whole;
+  return arrange(problem, limits, hints, even_rows(problem, 256 / element_bytes), threads, kFewParts * 2 / 3);
 }
 
 }  // namespace sumexp::plan
