@@ -84,10 +84,13 @@ void RowCall::read_rows(Slot slot, const View& view, const char* role, bool keep
 const View& RowCall::floating(const View& view) {
   if (is_floating(view.dtype()))
     return view;  // NOLINT(bugprone-return-const-ref-from-parameter): views outlive the call
+  return converted(view, DType::float64);
+}
+
+const View& RowCall::converted(const View& view, DType dtype) {
   check_device(view, device(), "an operand");
   const View distinct = without_repeats(view, view.rank());
-  const Tensor copy =
-      dense_copy(distinct, dense_strides(distinct.shape(), distinct.strides()), DType::float64, context_);
+  const Tensor copy = dense_copy(distinct, dense_strides(distinct.shape(), distinct.strides()), dtype, context_);
   return *scratch_.emplace_back(std::make_unique<Tensor>(copy.broadcast_to(view.shape())));
 }
 

@@ -37,7 +37,9 @@ class RowCall {
   [[nodiscard]] Dims spread(const Dims& row_strides, std::int64_t axis_stride = 0) const;
   // An input that the call reads by other means than a slot.
   void read_aside(const View& view, const char* role);
-  // Integers as float64, in scratch memory that lasts as long as the call.
+  // A copy in scratch memory that lasts as long as the call.
+  const View& converted(const View& view, DType dtype);
+  // Integers so, as float64.
   const View& floating(const View& view);
 
   // Where the emitted values go: `out` after checking it against the inputs so far, or a new tensor.

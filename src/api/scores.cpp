@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/broadcast.hpp"
 #include "core/checks.hpp"
 #include "core/convert.hpp"
 #include "core/fail.hpp"
@@ -32,6 +33,18 @@ void check_values(const View& view, Check check) {
     const auto* values = static_cast<const Stored*>(view.data());
     for_each_offset(shape, strides, [&](std::int64_t offset) { check(convert<T>(values[offset])); });
   });
+}
+
+// The GPU's quick kernels take masks of single bytes. Narrowing a small one costs a large call next to nothing.
+void read_mask(RowCall& call, const View& mask) {
+  constexpr std::int64_t kLeastPlaces = 1 << 21;
+  constexpr std::int64_t kLeastUses = 64;
+  call.read_places(kMask, mask, "mask");
+  const std::int64_t places = call.shape().product();
+  if (!call.device().is_cuda() || size_of(mask.dtype()) == 1 || places < kLeastPlaces) return;
+  if (without_repeats(mask, mask.rank()).size() > places / kLeastUses) return;
+  const View& narrow = call.converted(mask, DType::boolean);
+  call.bind(kMask, buffer_of(narrow), broadcast_strides(narrow, call.shape(), "mask"));
 }
 
 void read_lengths(RowCall& call, const Numbers& lengths) {
@@ -82,7 +95,7 @@ void read_scores(RowCall& call, const SoftmaxOptions& options) {
     call.read_places(kBias, call.floating(*options.bias), "bias");
     call.settings().biased = true;
   }
-  if (options.mask) call.read_places(kMask, *options.mask, "mask");
+  if (options.mask) read_mask(call, *options.mask);
   if (options.lengths) read_lengths(call, *options.lengths);
   if (options.causal) read_causal(call);
   call.settings().empty_is_zero = options.bias || options.mask || options.lengths || options.causal;

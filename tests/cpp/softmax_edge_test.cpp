@@ -99,6 +99,15 @@ TEST_P(SoftmaxEdge, APaddingMaskMayStartLateAndHaveAHole) {
   }
 }
 
+TEST_P(SoftmaxEdge, AWideMaskKeepsItsMeaningInALargeCall) {
+  const Array row = array({4}, {1, 1, 1, 1});
+  const View x = row.broadcast_to({1 << 19, 4});
+  for (const DType dtype : {DType::int64, DType::float16}) {
+    const Tensor y = softmax(x, {.mask = array({4}, {256, -0.0, 0, -1}, dtype)}, context());
+    EXPECT_TRUE(holds(y.restrided({4}, {y.strides()[1]}, y.strides()[0] * 1000), {0.5, 0, 0, 0.5}));
+  }
+}
+
 TEST_P(SoftmaxEdge, HiddenPlacesHaveNoEffect) {
   const Array x = array({4}, {3, 3, kNan, kInf});
   const Array grad = array({4}, {1, 3, kInf, kNan});
