@@ -172,7 +172,10 @@ class Chooser {
     // Lanes come in powers of two, so a share may be somewhat larger, and more so to keep a part's block small.
     const bool is_large_part = geometry_.parts > 1 && places * least_rows_ > share_ * kUsualThreads;
     const int64_t share = is_direct() ? share_ : share_ * (is_large_part ? 6 : 5) / 4;
-    const int64_t wanted = hints_.lanes > 0 ? hints_.lanes : ceil_div(places, share);
+    // A block of only two warps would hold a long row's memory too long.
+    const bool fills_a_block = emits() && !problem_[kTarget] && !is_direct() && places >= 2 * kLongRow;
+    const int64_t wanted =
+        hints_.lanes > 0 ? hints_.lanes : std::max<int64_t>(ceil_div(places, share), fills_a_block ? kUsualThreads : 1);
     const int64_t fewest = ceil_div(places, is_direct() ? kMostHeld : kMostShare);
     return std::min(power_above(std::max(wanted, fewest)), most_lanes());
   }
