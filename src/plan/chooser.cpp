@@ -35,13 +35,14 @@ class Chooser {
         std::clamp<int64_t>(geometry_.columns ? least_columns() : least_rows(problem), 1,
                             std::clamp<int64_t>(most_bytes_ / 16 / place_bytes_, 1, is_direct() ? kUsualThreads : 256));
     choose_parts();
-    if (prefers_grid()) {
+    // A launch that may find nothing to do should not wait for the whole GPU.
+    if (prefers_grid() && !problem.settings.skip_if_unit_upstream) {
       if (const std::optional<Geometry> grid = grid_geometry(problem, limits, hints)) {
         geometry_ = *grid;
         return;
       }
     }
-    if (stays_resident() && geometry_.parts == 1) geometry_.kernel = Kernel::resident;
+    if (stays_resident() && geometry_.strategy != Strategy::split) geometry_.kernel = Kernel::resident;
     choose_threads();
   }
 
@@ -60,7 +61,6 @@ class Chooser {
   [[nodiscard]] bool prefers_grid() const {
     if (is_direct() || geometry_.parts == 1) return false;
     if (hints_.strategy != Strategy::automatic) return hints_.strategy == Strategy::grid;
-    if (stays_resident()) return true;
     // A cluster of column tiles is slow if each thread has many states to merge, or its 16 blocks are large.
     const int64_t bytes = geometry_.extents[kAxis] * least_rows_ * place_bytes_;
     const bool is_large = geometry_.parts == largest_cluster_ && least_rows_ == inner() && bytes > most_bytes_ * 2 / 3;

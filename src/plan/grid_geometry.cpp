@@ -39,7 +39,7 @@ std::optional<Geometry> arrange(const RowProblem& problem, const DeviceLimits& l
   const int accumulator_bytes = size_of(problem.accumulator);
   const int64_t resident = std::min(resident_threads(Kernel::resident, accumulator_bytes) / threads, kMostResident);
   const int64_t blocks =
-      std::min<int64_t>(resident * limits.multiprocessors, hints.blocks > 0 ? hints.blocks : INT_MAX);
+      std::min<int64_t>(resident * grid_multiprocessors(limits), hints.blocks > 0 ? hints.blocks : INT_MAX);
 
   const int64_t states = rows + (lanes > 1 && rows > 1 ? threads : 0);
   const int64_t spare_bytes = 3 * kHeaderBytes + states * ops::state_fields(problem.op) * accumulator_bytes +
@@ -73,6 +73,8 @@ std::optional<Geometry> arrange(const RowProblem& problem, const DeviceLimits& l
 
 }  // namespace
 
+int grid_multiprocessors(const DeviceLimits& limits) { return limits.multiprocessors - limits.multiprocessors / 4; }
+
 bool can_be_resident(const RowProblem& problem) {
   return problem[kOut] && !problem[kStatesIn] && !problem[kStatesOut] &&
          form_of(problem).suits(Kernel::resident, problem.op);
@@ -82,19 +84,19 @@ bool can_be_resident(const RowProblem& problem) {
 // are hidden, since their blocks only wait.
 std::optional<Geometry> grid_geometry(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
   if (!limits.runs_grids_at_once || !can_be_resident(problem) || problem.width == 0) return {};
-  const bool hides = problem[kLengths] || problem.settings.causal;
+  const int element_bytes = size_of(problem.lead().dtype);
   if (!takes_columns(problem)) {
     const int64_t rows = least_rows(problem);
-    const std::optional<Geometry> small = arrange(problem, limits, hints, rows, kUsualThreads, kFewParts);
-    return small || hides ? small : arrange(problem, limits, hints, rows, 2 * kUsualThreads, 2 * kFewParts);
+    const int64_t most_parts = element_bytes == 8 ? kFewParts / 2 : kFewParts;
+    const std::optional<Geometry> small = arrange(problem, limits, hints, rows, kUsualThreads, most_parts);
+    if (small || problem[kLengths] || problem.settings.causal) return small;
+    return arrange(problem, limits, hints, rows, 2 * kUsualThreads, element_bytes == 4 ? 2 * most_parts : most_parts);
   }
   // Whole rows of memory make one run, and share no sector with another tile.
-  const int element_bytes = size_of(problem.lead().dtype);
-  const int64_t inner = extent_of(problem, kInner);
   const int64_t threads = element_bytes == 8 ? kUsualThreads : 192;
-  const int64_t most_parts = element_bytes == 4 ? 2 * kFewParts : kFewParts;
-  if (auto whole = arrange(problem, limits, hints, inner, threads, most_parts)) return whole;
-  return arrange(problem, limits, hints, even_rows(problem, 256 / element_bytes), threads, kFewParts * 2 / 3);
+  const int64_t most_parts = element_bytes == 4 ? kFewParts : kFewParts / 2;
+  if (auto whole = arrange(problem, limits, hints, extent_of(problem, kInner), threads, most_parts)) return whole;
+  return arrange(problem, limits, hints, even_rows(problem, 256 / element_bytes), threads, kFewParts / 2);
 }
 
 }  // namespace sumexp::plan

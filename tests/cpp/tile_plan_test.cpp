@@ -27,6 +27,7 @@ void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
   EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots);
   EXPECT_TRUE(plan.parts != Parts::cluster || plan.grid[kAxis].divisor() <= limits.largest_cluster);
   EXPECT_TRUE(plan.parts != Parts::grid || plan.grid[kAxis].divisor() <= plan.blocks);
+  EXPECT_TRUE(plan.parts != Parts::cluster || plan.blocks % plan.grid[kAxis].divisor() == 0);
   EXPECT_TRUE(plan.kernel == Kernel::resident || plan.blocks == plan.tiles);
   for (const Staging& staging : plan.staging)
     EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);

@@ -12,15 +12,15 @@
 
 namespace sumexp::gpu {
 
-// Lets each block of a cluster post values into all blocks' shared memory, once. Posting and not fetching needs no
-// memory fence, and no block has to stay alive for the others.
+// Lets each block of a cluster post values into all blocks' shared memory, once a turn. Posting and not fetching needs
+// no memory fence, and no block has to stay alive for the others.
 class ClusterMailbox {
  public:
 #if __CUDA_ARCH__ >= 900
-  // One thread calls this, and a block-wide barrier follows.
-  __device__ void expect(unsigned bytes) {
+  // One thread calls this in each turn, and a block-wide barrier follows.
+  __device__ void expect(unsigned bytes, int turn) {
     namespace ptx = ::cuda::ptx;
-    ptx::mbarrier_init(&barrier_, 1);
+    if (turn == 0) ptx::mbarrier_init(&barrier_, 1);
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier_, bytes);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
@@ -32,7 +32,8 @@ class ClusterMailbox {
 
   // The lanes that hold `values` share out posting them to `place` in every block. Returns when all posts are in.
   template <class T, int N>
-  __device__ __forceinline__ void exchange(const T (&values)[N], T (&place)[N], int lane, int lanes, int blocks) {
+  __device__ __forceinline__ void exchange(const T (&values)[N], T (&place)[N], int lane, int lanes, int blocks,
+                                           int turn) {
     namespace ptx = ::cuda::ptx;
     __cluster_barrier_wait();
 #pragma unroll 1
@@ -41,11 +42,11 @@ class ClusterMailbox {
       auto* const barrier = static_cast<std::uint64_t*>(__cluster_map_shared_rank(&barrier_, block));
       for (int i = 0; i < N; ++i) ptx::st_async(remote + i, values[i], barrier);
     }
-    await_phase(&barrier_, 0);
+    await_phase(&barrier_, turn & 1);
   }
 #else
   // No plan for an older chip has a cluster.
-  __device__ void expect(unsigned /*bytes*/) { __trap(); }
+  __device__ void expect(unsigned /*bytes*/, int /*turn*/) { __trap(); }
   __device__ static void announce() {}
   __device__ static int own_block() { return 0; }
   template <class... Arguments>

@@ -9,8 +9,8 @@
 namespace sumexp::gpu {
 
 template <class State>
-__device__ __forceinline__ void expect_states(const plan::GridPlan& plan, ClusterMailbox& mailbox) {
-  mailbox.expect(plan.grid[plan::kAxis].divisor() * plan.map.slots * sizeof(State));
+__device__ __forceinline__ void expect_states(const plan::GridPlan& plan, ClusterMailbox& mailbox, int turn = 0) {
+  mailbox.expect(plan.grid[plan::kAxis].divisor() * plan.map.slots * sizeof(State), turn);
 }
 
 // For a kernel that keeps nothing else in the header of its shared memory. The whole block calls this.
@@ -82,13 +82,13 @@ class RowMerger {
   }
 
   // And the whole cluster this, if there is one.
-  __device__ __forceinline__ void across_lanes_and_blocks(State& state, ClusterMailbox& mailbox) const {
+  __device__ __forceinline__ void across_lanes_and_blocks(State& state, ClusterMailbox& mailbox, int turn = 0) const {
     across_lanes(state);
     if (plan_.parts != plan::Parts::cluster) return;
     const int blocks = plan_.grid[plan::kAxis].divisor();
     State* const posted = shared_at<State>(plan_.states_offset) + map_.posted_states() + slot_;
-    mailbox.exchange(state.fields, posted[ClusterMailbox::own_block() * map_.slots].fields, lane_, map_.lanes(),
-                     blocks);
+    mailbox.exchange(state.fields, posted[ClusterMailbox::own_block() * map_.slots].fields, lane_, map_.lanes(), blocks,
+                     turn);
     state = merge_posted(posted, blocks);
   }
 

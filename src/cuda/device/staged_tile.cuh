@@ -85,11 +85,9 @@ class StagedTile {
   // Makes a lane's state its row's, in a launch that has all of the row. The whole block calls this.
   __device__ __forceinline__ void merge(State& state, const RowMerger<Op, T>& merger, const ops::Scaling<T>& scaling,
                                         int lane, int slot) const {
+    merger.across_lanes_and_blocks(state, header_.mailbox, turn_);
     if constexpr (kIsResident) {
-      merger.across_lanes(state);
       if (is_grid()) GridMerger<Op, T>(plan_).merge(state, scaling, number(), tile().part, slot, lane == 0);
-    } else {
-      merger.across_lanes_and_blocks(state, header_.mailbox);
     }
   }
 
@@ -100,7 +98,7 @@ class StagedTile {
   [[nodiscard]] __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   [[nodiscard]] __device__ int number() const { return static_cast<int>(blockIdx.x) + turn_ * plan_.blocks; }
   [[nodiscard]] __device__ bool is_cluster() const {
-    return Variant::kKernel == plan::Kernel::lanes && plan_.parts == plan::Parts::cluster;
+    return !Variant::kIsNarrow && plan_.parts == plan::Parts::cluster;
   }
   [[nodiscard]] __device__ bool is_grid() const { return plan_.parts == plan::Parts::grid; }
 
@@ -120,7 +118,7 @@ class StagedTile {
       plan::locate(plan_, number() + which * plan_.lookahead, slot, header_.tiles[which]);
     }
     if (thread() == plan_.map.threads - 1) {
-      if (is_cluster()) expect_states<State>(plan_, header_.mailbox);
+      if (is_cluster()) expect_states<State>(plan_, header_.mailbox, turn_);
       if (turn_ == 0) header_.arrivals.initialize();
     }
     if (kMayClip && plan_.clips) ranges().clear();

@@ -28,6 +28,7 @@ std::vector<Backend> every_plan() {
            cuda(),
            {.strategy = grid, .threads = 64, .parts = 200, .portable = true, .as_large = true}},
           {"cuda_resident", cuda(), {.blocks = 2, .as_large = true}},
+          {"cuda_resident_cluster", cuda(), {.strategy = cluster, .parts = 2, .blocks = 4, .as_large = true}},
           {"cuda_staged_portable", cuda(), {.portable = true, .as_large = true}},
           {"cuda_portable", cuda(), {.portable = true}},
           {"cuda_portable_split", cuda(), {.strategy = split, .parts = 5, .portable = true}}};
