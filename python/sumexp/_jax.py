@@ -19,7 +19,7 @@ class _Finished:
 
 
 def has_64_bits() -> bool:
-    return bool(jax.config.jax_enable_x64)
+    return jax.dtypes.canonicalize_dtype(float).itemsize == 8
 
 
 def to_capsule(array: Any) -> object:
