@@ -2,6 +2,9 @@
 
 namespace sumexp::plan {
 
+inline constexpr int kSectorBytes = 32;      // in which memory is read and written
+inline constexpr int kReservedBytes = 1024;  // of shared memory, that the driver takes with each block
+
 // What the planner knows of a GPU.
 struct DeviceLimits {
   int multiprocessors;

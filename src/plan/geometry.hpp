@@ -40,6 +40,9 @@ inline std::int64_t power_above(std::int64_t value) {
 // The greatest one up to `value`, or 1.
 inline std::int64_t power_below(std::int64_t value) { return power_above(value / 2 + 1); }
 
+// The slot of RowProblem::lead.
+inline Slot lead_slot(const RowProblem& problem) { return problem[kScores] ? kScores : kFirst; }
+
 // The size of a grid dimension in the whole problem: the axis, then the row dimensions.
 inline std::int64_t extent_of(const RowProblem& problem, int dim) {
   return dim == kAxis ? problem.width : dim <= problem.rows.size() ? problem.rows[dim - 1] : 1;

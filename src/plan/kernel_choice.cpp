@@ -42,15 +42,19 @@ int staged_share_bytes(const RowProblem& problem, Kernel kernel, const DeviceLim
   // Half as many threads of a float64 kernel run at once.
   const bool columns = takes_columns(problem);
   if (bytes == 8) return problem.width >= 200 || problem[kFirst] || columns ? 512 : 256;
-  if (!emits)
-    return !columns && problem.width >= (problem[kTarget]  ? 512
-                                         : problem[kFirst] ? kLongRow / 2
-                                                           : kLongRow)
-               ? 512
-               : 256;
+  const int64_t long_width = problem[kTarget] ? 512 : problem[kFirst] ? kLongRow / 2 : kLongRow;
+  if (!emits) return !columns && problem.width >= long_width ? 512 : 256;
   const bool is_thin = columns && bytes == 4 && extent_of(problem, kInner) * bytes <= kSectorBytes;
   const int64_t longest_light = columns ? 256 : bytes == 4 && !fits_the_cache(problem, limits) ? 65536 : 8192;
   return is_plain && (is_thin || problem.width <= longest_light) ? 128 : 256;
+}
+
+// For a problem that fills the GPU.
+int64_t full_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits) {
+  if (is_staged(kernel)) return staged_share_bytes(problem, kernel, limits) / place_bytes(problem);
+  if (kernel == Kernel::direct) return 2 * kLeastShare;
+  if (element_bytes(problem) == 2) return 192;
+  return element_bytes(problem) == 4 && takes_columns(problem) ? 96 : 64;
 }
 
 }  // namespace
@@ -78,11 +82,7 @@ bool stays_resident(const RowProblem& problem, const PlanHints& hints) {
 }
 
 int64_t choose_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits, const PlanHints& hints) {
-  const int64_t full = kernel == Kernel::direct   ? 2 * kLeastShare
-                       : kernel == Kernel::stream ? (element_bytes(problem) == 2                             ? 192
-                                                     : element_bytes(problem) == 4 && takes_columns(problem) ? 96
-                                                                                                             : 64)
-                                                  : staged_share_bytes(problem, kernel, limits) / place_bytes(problem);
+  const int64_t full = full_share(problem, kernel, limits);
   const int64_t spread = hints.as_large ? kMostShare : places_in(problem) / (limits.multiprocessors * kBusyThreads);
   const int64_t share = std::clamp(std::min(full, spread), kLeastShare, kMostShare);
   return kernel == Kernel::direct ? round_up(share, kLeastShare) : share;

@@ -18,11 +18,10 @@ bool may_prefetch(const TilePlan& plan, const RowProblem& problem, const DeviceL
 
 // In the whole GPU. The narrow kernel uses fewer registers than it may.
 int resident_blocks(const TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
-  constexpr int kMostBlocks = 16;        // a multiprocessor, on any chip
-  constexpr int kDriverBytes = 1 << 10;  // of shared memory, a block
+  constexpr int kMostBlocks = 16;  // a multiprocessor, on any chip
   const int threads =
       resident_threads(plan.kernel == Kernel::narrow ? Kernel::lanes : plan.kernel, size_of(problem.accumulator));
-  const int by_memory = limits.shared_bytes_per_multiprocessor / round_up(plan.shared_bytes + kDriverBytes, 256);
+  const int by_memory = limits.shared_bytes_per_multiprocessor / round_up(plan.shared_bytes + kReservedBytes, 256);
   return std::clamp(std::min(by_memory, threads / plan.map.threads), 1, kMostBlocks) * limits.multiprocessors;
 }
 
@@ -39,8 +38,7 @@ void take_first(TilePlan& plan, int dim) {
 
 // Tiles should follow each other if they share lines of memory, or a mask or bias that would leave the cache meanwhile.
 void order_for_reuse(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
-  const int lead = problem[kScores] ? kScores : kFirst;
-  const auto distance = [&](int d) { return std::abs(byte_stride(problem, lead, d)); };
+  const auto distance = [&](int d) { return std::abs(byte_stride(problem, lead_slot(problem), d)); };
   if (takes_columns(problem) && plan.grid[kInner].divisor() > 1) return take_first(plan, kInner);
   if (plan.grid_rank > kTileDims && distance(kTileDims) < distance(kOuter)) return take_first(plan, kTileDims);
   for (const Slot slot : {kBias, kMask}) {
@@ -76,7 +74,7 @@ void pace(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits)
 
 void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
   // Asking for unaligned runs line by line costs more than it gains.
-  const Staging& lead = plan.staging[problem[kScores] ? kScores : kFirst];
+  const Staging& lead = plan.staging[lead_slot(problem)];
   const bool is_cheap = lead.method == CopyMethod::bulk || lead.aligned;
   if (!may_prefetch(plan, problem, limits) || plan.prefetches || !is_cheap) return;
   plan.lookahead = limits.l2_bytes / 16 / plan.shared_bytes;

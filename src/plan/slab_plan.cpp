@@ -4,11 +4,10 @@
 #include <ostream>
 
 #include "core/layout.hpp"
+#include "plan/device_limits.hpp"
 
 namespace sumexp::plan {
 namespace {
-
-constexpr int kSectorBytes = 32;
 
 bool writes_whole_sectors(const MapProblem& problem) {
   return problem.operands[0].strides[1] * size_of(problem.operands[0].dtype) % kSectorBytes == 0;

@@ -112,7 +112,7 @@ int resolve_bank_conflicts(TilePlan& plan, Slot lead, bool columns, const Device
 void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geometry, const DeviceLimits& limits) {
   plan.clips = is_worth_clipping(problem, geometry);
   plan.scans_mask = plan.clips && is_worth_scanning(problem);
-  const Slot lead = problem[kScores] ? kScores : kFirst;
+  const Slot lead = lead_slot(problem);
   const auto grouping = [&](unsigned slots) {
     const bool emits = can_take_groups(plan, problem, lead, slots);
     return Grouping{emits || can_take_groups(plan, problem, lead, slots & ~(1U << kOut)), emits};

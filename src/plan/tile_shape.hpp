@@ -8,7 +8,6 @@
 // What a problem's layout asks of its tiles, whichever strategy takes them.
 namespace sumexp::plan {
 
-inline constexpr int kSectorBytes = 32;          // in which memory is read and written
 inline constexpr std::int64_t kLongRow = 4096;   // from here on, a tile has only one
 inline constexpr std::int64_t kMostShare = 256;  // places a thread, over which a running sum of packs stays accurate
 

@@ -3,12 +3,6 @@
 #include "plan/topk_planner.hpp"
 
 namespace sumexp::plan {
-namespace {
-
-constexpr int kSectorBytes = 32;
-constexpr int kReservedBytes = 1024;  // of shared memory, with each block
-
-}  // namespace
 
 std::optional<ShortRows> TopkPlanner::short_rows() const {
   if (k_ > kMostSelected || width_ > 1 << kShortIndexBits) return {};
