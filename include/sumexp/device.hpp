@@ -18,7 +18,7 @@ struct Device {
 constexpr Device cpu() { return {}; }
 constexpr Device cuda(int index = 0) { return {DeviceType::cuda, index}; }
 
-// Zero where the build has no CUDA, or the machine no driver or GPU.
+// Zero where the build has no CUDA, or the machine no GPU or no driver that is new enough.
 int cuda_device_count();
 
 std::ostream& operator<<(std::ostream& stream, Device device);

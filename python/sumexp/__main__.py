@@ -7,11 +7,16 @@ import sumexp
 from sumexp import _bench, _core
 
 
+def describe_gpu(index: int) -> str:
+    reason = _core.cuda_unusable_reason(index)
+    return f"cuda:{index} ({_core.cuda_device_name(index)}{f'; not usable: {reason}' if reason else ''})"
+
+
 def describe() -> None:
     print(f"sumexp {sumexp.__version__}")
     print(f"cpu:  {sumexp.cpu_instruction_set()}, {sumexp.get_num_threads()} threads")
-    gpus = [f"cuda:{index} ({_core.cuda_device_name(index)})" for index in range(sumexp.cuda_device_count())]
-    print("cuda:", ", ".join(gpus) or ("built in, but no GPU or driver found" if _core.has_cuda else "not built in"))
+    gpus = [describe_gpu(index) for index in range(sumexp.cuda_device_count())]
+    print("cuda:", ", ".join(gpus) or f"not usable: {_core.cuda_unusable_reason(0)}")
 
 
 def main() -> int:
@@ -27,7 +32,7 @@ def main() -> int:
     describe()
     if options.command is None:
         return 0
-    device = options.device or ("cuda" if sumexp.cuda_device_count() else "cpu")
+    device = options.device or ("cpu" if _core.cuda_unusable_reason(0) else "cuda")
     try:
         x = _bench.read_input(options.input, options.dtype)
         return 0 if _bench.run(options.op, x, options.axis, device) else 1

@@ -10,10 +10,13 @@ namespace sumexp {
 #if !SUMEXP_HAS_CUDA
 int cuda_device_count() { return 0; }
 std::string cuda_device_name(int /*index*/) { fail(ErrorKind::runtime, "cuda_device_name: this build has no CUDA"); }
+std::optional<std::string> cuda_unusable_reason(int /*index*/) { return "this build has no CUDA"; }
 #endif
 
 void check_available(Device device) {
-  if (!kHasCuda && device.is_cuda()) fail(ErrorKind::runtime, "this build has no CUDA, so it cannot use ", device);
+  if (!device.is_cuda()) return;
+  if (const auto reason = cuda_unusable_reason(device.index))
+    fail(ErrorKind::runtime, "cannot use ", device, ": ", *reason);
 }
 
 Tensor allocate(const Dims& shape, const Dims& strides, DType dtype, Device device, const Context& context) {

@@ -7,7 +7,7 @@ namespace sumexp {
 // Calls into gpu:: stand behind `if constexpr (kHasCuda)`, so that a build without CUDA links.
 inline constexpr bool kHasCuda = SUMEXP_HAS_CUDA;
 
-// Throws for a GPU in a build without CUDA.
+// Throws for a GPU that cannot be used, with the cause.
 void check_available(Device device);
 
 // `strides` are dense, in any order.

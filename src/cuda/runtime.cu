@@ -8,24 +8,8 @@
 #include "core/fail.hpp"
 #include "cuda/runtime.hpp"
 #include "plan/tile_plan.hpp"
-#include "sumexp/gpu.hpp"
 
-namespace sumexp {
-
-int cuda_device_count() {
-  int count = 0;
-  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
-  cudaGetLastError();
-  return 0;
-}
-
-std::string cuda_device_name(int index) {
-  cudaDeviceProp properties{};
-  named("cuda_device_name", [&] { gpu::check(cudaGetDeviceProperties(&properties, index), "describing a device"); });
-  return properties.name;
-}
-
-namespace gpu {
+namespace sumexp::gpu {
 namespace {
 
 // Its attributes tell which architecture's code the driver picked for a device.
@@ -147,5 +131,4 @@ void launch(const void* kernel, const void* argument, const LaunchShape& shape, 
   check(status, "launching a kernel");
 }
 
-}  // namespace gpu
-}  // namespace sumexp
+}  // namespace sumexp::gpu

@@ -1,6 +1,9 @@
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp ${CMAKE_CURRENT_LIST_DIR}/*.cu)
 target_sources(sumexp PRIVATE ${cuda_sources})
 target_link_libraries(sumexp PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/inventory.cpp PROPERTIES
+  COMPILE_DEFINITIONS SUMEXP_CUDA_ARCHITECTURES="${architectures}")
 
 foreach(op Softmax LogSoftmax SoftmaxBackward LogSoftmaxBackward LogSumExp CrossEntropy SoftCrossEntropy TokenEntropy
            KlDivergence Sum)

@@ -1,7 +1,6 @@
 #include "cuda/tensor/cublas.hpp"
 
 #include <cublas_v2.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
@@ -11,30 +10,20 @@
 #include "core/fail.hpp"
 #include "cuda/capture.hpp"
 #include "cuda/memory.hpp"
+#include "cuda/shared_library.hpp"
 
 namespace sumexp::gpu {
 namespace {
 
 constexpr std::int64_t kWorkspaceBytes = 32 << 20;  // what NVIDIA recommends for the largest chips
 
-void* find_symbol(const char* name) {
-  static void* const library = [] {
-    const std::string file = "libcublas.so." + std::to_string(CUBLAS_VER_MAJOR);
-    void* opened = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (opened == nullptr) fail(ErrorKind::runtime, "this product needs cuBLAS, which did not load: ", dlerror());
-    return opened;
-  }();
-  void* symbol = dlsym(library, name);
-  if (symbol == nullptr) fail(ErrorKind::runtime, "cuBLAS has no function ", name);
-  return symbol;
+const SharedLibrary& library() {
+  static const SharedLibrary loaded("libcublas.so." + std::to_string(CUBLAS_VER_MAJOR),
+                                    "this product needs cuBLAS, which did not load");
+  return loaded;
 }
 
-// The function of that name in the library, looked up once.
-#define SUMEXP_CUBLAS(name)                                                               \
-  [] {                                                                                    \
-    static const auto function = reinterpret_cast<decltype(&(name))>(find_symbol(#name)); \
-    return function;                                                                      \
-  }()
+#define SUMEXP_CUBLAS(name) SUMEXP_FUNCTION_IN(library(), name)
 
 void check(cublasStatus_t status, const char* doing) {
   if (status == CUBLAS_STATUS_SUCCESS) return;

@@ -1,0 +1,39 @@
+#include "cuda/driver.hpp"
+
+#include "plan/compatibility.hpp"
+
+namespace sumexp::gpu {
+namespace {
+
+const SharedLibrary& library() {
+  static const SharedLibrary loaded("libcuda.so.1", "no NVIDIA driver was found");
+  return loaded;
+}
+
+}  // namespace
+
+const SharedLibrary& driver() {
+  static const SharedLibrary& started = []() -> const SharedLibrary& {
+    if (const auto obstacle = plan::driver_obstacle(driver_version(), CUDA_VERSION))
+      fail(ErrorKind::runtime, *obstacle);
+    check(SUMEXP_FUNCTION_IN(library(), cuInit)(0), "starting the driver");
+    return library();
+  }();
+  return started;
+}
+
+int driver_version() {
+  int version = 0;
+  check(SUMEXP_FUNCTION_IN(library(), cuDriverGetVersion)(&version), "asking for the driver's version");
+  return version;
+}
+
+void check(CUresult status, const char* doing) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  SUMEXP_FUNCTION_IN(library(), cuGetErrorString)(status, &text);
+  fail(status == CUDA_ERROR_OUT_OF_MEMORY ? ErrorKind::memory : ErrorKind::runtime, "CUDA failed while ", doing, ": ",
+       text != nullptr ? text : "error " + std::to_string(status));
+}
+
+}  // namespace sumexp::gpu
