@@ -21,8 +21,8 @@ class Dims {
 
   [[nodiscard]] constexpr int size() const { return size_; }
   [[nodiscard]] constexpr bool empty() const { return size_ == 0; }
-  constexpr std::int64_t& operator[](int index) { return values_[index]; }
-  constexpr std::int64_t operator[](int index) const { return values_[index]; }
+  constexpr std::int64_t& operator[](int index) & { return values_[index]; }
+  constexpr std::int64_t operator[](int index) const& { return values_[index]; }
   [[nodiscard]] std::int64_t* begin() { return values_.data(); }
   [[nodiscard]] std::int64_t* end() { return begin() + size_; }
   [[nodiscard]] const std::int64_t* begin() const { return values_.data(); }

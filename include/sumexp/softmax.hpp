@@ -25,7 +25,8 @@ struct Numbers : std::variant<double, View> {
   Numbers(double number) : variant(number) {}
   Numbers(const View& array) : variant(array) {}
 
-  [[nodiscard]] const View* array() const { return std::get_if<View>(this); }
+  [[nodiscard]] const View* array() const& { return std::get_if<View>(this); }
+  void array() const&& = delete;  // the pointer would dangle
   [[nodiscard]] double number() const { return std::get<double>(*this); }
 };
 

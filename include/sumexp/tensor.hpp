@@ -7,14 +7,12 @@
 
 namespace sumexp {
 
-// A view that keeps its memory alive. Copies share it.
+// A view that is given an owner for its memory. Copies and views share it.
 class Tensor : public View {
  public:
-  Tensor(const View& view, std::shared_ptr<void> owner) : View(view), owner_(std::move(owner)) {}
+  Tensor(const View& view, std::shared_ptr<void> owner) : View(view) { keep_alive(std::move(owner)); }
 
-  [[nodiscard]] const std::shared_ptr<void>& owner() const { return owner_; }
-
-  // View's functions, with results that keep the memory alive too.
+  // View's functions, with tensors as results.
   [[nodiscard]] Tensor transpose(int first = -2, int second = -1) const { return own(View::transpose(first, second)); }
   [[nodiscard]] Tensor permute(const Dims& axes) const { return own(View::permute(axes)); }
   [[nodiscard]] Tensor slice(int axis, const Slice& slice) const { return own(View::slice(axis, slice)); }
@@ -25,9 +23,7 @@ class Tensor : public View {
   }
 
  private:
-  [[nodiscard]] Tensor own(const View& view) const { return {view, owner_}; }
-
-  std::shared_ptr<void> owner_;
+  static Tensor own(const View& view) { return {view, nullptr}; }
 };
 
 }  // namespace sumexp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <type_traits>
 
@@ -17,7 +18,8 @@ struct Slice {
   std::int64_t step = 1;
 };
 
-// A strided array in memory that somebody else owns. Strides count elements, and may be negative or zero.
+// A strided array. Strides count elements, and may be negative or zero.
+// One made from a Tensor keeps that memory alive. One made from a pointer leaves that to the caller.
 class View {
  public:
   // Throws for a negative size, sizes or strides that overflow, or a pointer not aligned to its element.
@@ -37,8 +39,13 @@ class View {
   [[nodiscard]] void* data() const { return data_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] const Dims& shape() const { return shape_; }
-  [[nodiscard]] const Dims& strides() const { return strides_; }
+  // A temporary gives copies, as `for (auto size : softmax(x).shape())` needs.
+  [[nodiscard]] const Dims& shape() const& { return shape_; }
+  [[nodiscard]] Dims shape() const&& { return shape_; }
+  [[nodiscard]] const Dims& strides() const& { return strides_; }
+  [[nodiscard]] Dims strides() const&& { return strides_; }
+  [[nodiscard]] const std::shared_ptr<void>& owner() const& { return owner_; }
+  [[nodiscard]] std::shared_ptr<void> owner() const&& { return owner_; }
   [[nodiscard]] bool writable() const { return writable_; }
   [[nodiscard]] int rank() const { return shape_.size(); }
   [[nodiscard]] std::int64_t size() const { return shape_.product(); }
@@ -62,8 +69,13 @@ class View {
   // The same memory under another layout, starting `offset` elements further on.
   [[nodiscard]] View restrided(const Dims& shape, const Dims& strides, std::int64_t offset = 0) const;
 
+ protected:
+  // Adds to the owner that it may have already.
+  void keep_alive(std::shared_ptr<void> owner);
+
  private:
   void* data_;
+  std::shared_ptr<void> owner_;
   Dims shape_;
   Dims strides_;
   Device device_;

@@ -86,7 +86,7 @@ Tensor to_device(const View& x, Device device, const Context& context) {
 }
 
 Tensor reshape(const Tensor& x, const Dims& shape, const Context& context) {
-  if (const std::optional<View> view = x.try_reshape(shape)) return {*view, x.owner()};
+  if (const std::optional<View> view = x.try_reshape(shape)) return {*view, nullptr};
   return reshape(contiguous(x, context), shape, context);
 }
 

@@ -1,7 +1,9 @@
 #include "sumexp/view.hpp"
 
+#include <array>
 #include <cmath>
 #include <cstddef>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/layout.hpp"
@@ -24,6 +26,14 @@ View::View(void* data, DType dtype, const Dims& shape, const Dims& strides, Devi
   }
 }
 
+void View::keep_alive(std::shared_ptr<void> owner) {
+  if (owner_.use_count() == 0) {
+    owner_ = std::move(owner);
+  } else if (owner.use_count() != 0 && (owner.owner_before(owner_) || owner_.owner_before(owner))) {
+    owner_ = {std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array{owner_, owner}), owner.get()};
+  }
+}
+
 Dims View::c_strides(const Dims& shape) { return dense_strides(shape, Dims::filled(shape.size(), 0)); }
 
 bool View::broadcasted() const {
@@ -34,7 +44,9 @@ bool View::broadcasted() const {
 }
 
 View View::restrided(const Dims& shape, const Dims& strides, std::int64_t offset) const {
-  return {static_cast<std::byte*>(data_) + offset * size_of(dtype_), dtype_, shape, strides, device_, writable_};
+  View view(static_cast<std::byte*>(data_) + offset * size_of(dtype_), dtype_, shape, strides, device_, writable_);
+  view.owner_ = owner_;
+  return view;
 }
 
 }  // namespace sumexp
