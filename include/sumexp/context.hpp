@@ -21,14 +21,14 @@ class Allocator {
 // Overrides the GPU planner, for tests and parameter sweeps. Zero leaves a choice to it, and a value that the
 // problem or the device cannot take is moved to one that it can.
 struct PlanHints {
-  enum class Strategy : std::uint8_t { automatic, block, cluster, split, grid };
+  enum class Strategy : std::uint8_t { automatic, block, cluster, split };
 
   Strategy strategy = Strategy::automatic;
   int threads = 0;        // a block
   int lanes = 0;          // threads that share a row
   int rows = 0;           // a block
   int parts = 0;          // blocks that share a row
-  int blocks = 0;         // that take the tiles in turn
+  int blocks = 0;         // that take the tiles of a cross-entropy's gradient in turn
   bool portable = false;  // as on chips before sm_90: no bulk copies, clusters or dependent launches
   bool as_large = false;  // as if the problem filled the GPU
 };

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sumexp import _core
 
-STRATEGIES = ("automatic", "block", "cluster", "split", "grid")
+STRATEGIES = ("automatic", "block", "cluster", "split")
 
 
 @contextlib.contextmanager

@@ -36,4 +36,20 @@ void check(CUresult status, const char* doing) {
        text != nullptr ? text : "error " + std::to_string(status));
 }
 
+ContextId context_of(CUstream stream) {
+  CUcontext context = nullptr;
+  check(SUMEXP_DRIVER(cuStreamGetCtx)(stream, &context), "inspecting the stream");
+  unsigned long long id = 0;
+  check(SUMEXP_DRIVER(cuCtxGetId)(context, &id), "inspecting the stream");
+  return ContextId{id};
+}
+
+CUgreenCtx green_context_of(CUstream stream) {
+  constexpr int kFirstWithGreenContexts = 12040;
+  if (driver_version() < kFirstWithGreenContexts) return nullptr;
+  CUgreenCtx green = nullptr;
+  check(SUMEXP_DRIVER(cuStreamGetGreenCtx)(stream, &green), "inspecting the stream");
+  return green;
+}
+
 }  // namespace sumexp::gpu

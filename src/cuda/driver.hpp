@@ -15,6 +15,15 @@ int driver_version();
 
 void check(CUresult status, const char* doing);
 
+// CUDA never gives one out twice, as it does a context's handle.
+enum class ContextId : unsigned long long {};
+
+// The context that a stream's work runs in, which need not be the current one. The null stream's is.
+ContextId context_of(CUstream stream);
+
+// Null unless that context is a green one, which has only some of the GPU's multiprocessors.
+CUgreenCtx green_context_of(CUstream stream);
+
 }  // namespace sumexp::gpu
 
 #define SUMEXP_DRIVER(name) SUMEXP_FUNCTION_IN(::sumexp::gpu::driver(), name)

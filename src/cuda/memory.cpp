@@ -111,8 +111,8 @@ void follow_graph(int device, const Order& order) {
   check(cudaGraphRetainUserObject(order.graph, object, 1, cudaGraphUserObjectMove), "following a graph");
 }
 
-// The device must be current.
 void free_unused(int device) {
+  const DeviceGuard guard(cuda(device), DeviceGuard::Reach::whole_device);
   Blocks blocks;
   cudaMemPool_t source = locked(device, [&](DevicePool& pool) {
     blocks.swap(pool.retired);
@@ -221,10 +221,7 @@ void release_unused_memory() {
     const std::scoped_lock lock(pools().mutex);
     for (const auto& [index, pool] : pools().devices) devices.push_back(index);
   }
-  for (const int index : devices) {
-    const DeviceGuard guard(cuda(index));
-    free_unused(index);
-  }
+  for (const int index : devices) free_unused(index);
 }
 
 }  // namespace sumexp::gpu

@@ -21,7 +21,7 @@ const void* kernel_for(const RowProblem& problem, const plan::TilePlan& tiles) {
                                     : plan::KernelForm{accumulator, accumulator, accumulator, plan::kSpans};
   return ops::visit(problem.op, [&]<class Op>(Op) {
     using enum plan::Kernel;
-    constexpr std::array kFinders = {row_kernel<Op, lanes>, row_kernel<Op, resident>, row_kernel<Op, narrow>,
+    constexpr std::array kFinders = {row_kernel<Op, lanes>, row_kernel<Op, looping>, row_kernel<Op, narrow>,
                                      row_kernel<Op, direct>, row_kernel<Op, stream>};
     return kFinders.at(static_cast<int>(tiles.kernel))(form);
   });
@@ -29,8 +29,7 @@ const void* kernel_for(const RowProblem& problem, const plan::TilePlan& tiles) {
 
 LaunchShape shape_of(const plan::TilePlan& tiles) {
   return {static_cast<unsigned>(tiles.blocks), tiles.map.threads, tiles.shared_bytes,
-          tiles.parts == plan::Parts::cluster ? tiles.grid[plan::kAxis].divisor() : 1,
-          tiles.parts == plan::Parts::grid};
+          tiles.parts == plan::Parts::cluster ? tiles.grid[plan::kAxis].divisor() : 1};
 }
 
 void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const plan::DeviceLimits& limits,
@@ -44,34 +43,23 @@ void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const 
   problem.accumulator == DType::float64 ? launch_with(double{}) : launch_with(float{});
 }
 
-void launch_all(plan::Launches& launches, const RowProblem& problem, const plan::DeviceLimits& limits, Device device,
-                const Context& context) {
-  std::optional<Tensor> memory;
-  if (launches.scratch_bytes() > 0) memory = scratch(launches.scratch_bytes(), DType::uint8, device, context);
-  launches.for_each(problem, memory ? memory->data() : nullptr,
-                    [&](const plan::TilePlan& tiles) { launch_tiles(problem, tiles, limits, context.stream); });
-}
-
 }  // namespace
 
 void run_rows(const RowProblem& problem, Device device, const Context& context) {
   const DeviceGuard guard(device);
-  plan::DeviceLimits limits = limits_of(device, context);
+  const plan::DeviceLimits limits = limits_of(device, context);
   if (context.explanation != nullptr) {
     *context.explanation += plan::RowPlan(problem, limits, context.hints).describe();
     return;
   }
   note_use(problem, context.stream);
   thread_local plan::RecentPlans recent;
-  plan::Launches* launches = recent.find(problem, context.hints, device.index);
+  plan::Launches* launches = recent.find(problem, limits, context.hints);
   if (launches == nullptr) launches = &recent.keep(plan::RowPlan(problem, limits, context.hints).launches());
-  try {
-    launch_all(*launches, problem, limits, device, context);
-  } catch (const NoRoomForGrid&) {
-    limits.runs_grids_at_once = false;
-    *launches = plan::RowPlan(problem, limits, context.hints).launches();
-    launch_all(*launches, problem, limits, device, context);
-  }
+  std::optional<Tensor> memory;
+  if (launches->scratch_bytes() > 0) memory = scratch(launches->scratch_bytes(), DType::uint8, device, context);
+  launches->for_each(problem, memory ? memory->data() : nullptr,
+                     [&](const plan::TilePlan& tiles) { launch_tiles(problem, tiles, limits, context.stream); });
 }
 
 }  // namespace sumexp::gpu

@@ -7,7 +7,7 @@ set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/inventory.cpp PROPERTIES
 
 foreach(op Softmax LogSoftmax SoftmaxBackward LogSoftmaxBackward LogSumExp CrossEntropy SoftCrossEntropy TokenEntropy
            KlDivergence Sum)
-  foreach(kinds "lanes" "resident;narrow;direct;stream")
+  foreach(kinds "lanes" "looping;narrow;direct;stream")
     list(GET kinds 0 first)
     list(TRANSFORM kinds REPLACE ".+" "SUMEXP_INSTANTIATE_ROW_KERNELS(${op}, \\0)")
     list(JOIN kinds "\n" lines)

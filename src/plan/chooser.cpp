@@ -4,7 +4,6 @@
 
 #include "core/layout.hpp"
 #include "ops/row_ops.hpp"
-#include "plan/grid_geometry.hpp"
 #include "plan/kernel_choice.hpp"
 #include "plan/tile_shape.hpp"
 
@@ -35,14 +34,7 @@ class Chooser {
         std::clamp<int64_t>(geometry_.columns ? least_columns() : least_rows(problem), 1,
                             std::clamp<int64_t>(most_bytes_ / 16 / place_bytes_, 1, is_direct() ? kUsualThreads : 256));
     choose_parts();
-    // A launch that may find nothing to do should not wait for the whole GPU.
-    if (prefers_grid() && !problem.settings.skip_if_unit_upstream) {
-      if (const std::optional<Geometry> grid = grid_geometry(problem, limits, hints)) {
-        geometry_ = *grid;
-        return;
-      }
-    }
-    if (stays_resident() && geometry_.strategy != Strategy::split) geometry_.kernel = Kernel::resident;
+    if (loops_over_tiles() && geometry_.strategy != Strategy::split) geometry_.kernel = Kernel::looping;
     choose_threads();
   }
 
@@ -52,27 +44,17 @@ class Chooser {
   [[nodiscard]] bool is_direct() const { return geometry_.kernel == Kernel::direct; }
   [[nodiscard]] bool is_narrow() const { return geometry_.kernel == Kernel::narrow; }
   [[nodiscard]] bool is_stream() const { return geometry_.kernel == Kernel::stream; }
+  [[nodiscard]] bool has_clusters() const { return largest_cluster_ > 1; }
   [[nodiscard]] bool emits() const { return static_cast<bool>(problem_[kOut]); }
 
   [[nodiscard]] int64_t inner() const { return extent_of(problem_, kInner); }
 
-  [[nodiscard]] bool stays_resident() const { return !is_direct() && plan::stays_resident(problem_, hints_); }
-
-  [[nodiscard]] bool prefers_grid() const {
-    if (is_direct() || geometry_.parts == 1) return false;
-    if (hints_.strategy != Strategy::automatic) return hints_.strategy == Strategy::grid;
-    // A cluster of column tiles is slow if each thread has many states to merge, or its 16 blocks are large.
-    const int64_t bytes = geometry_.extents[kAxis] * least_rows_ * place_bytes_;
-    const bool is_large = geometry_.parts == largest_cluster_ && least_rows_ == inner() && bytes > most_bytes_ * 2 / 3;
-    const bool is_cramped = geometry_.columns && (is_large || geometry_.parts * least_rows_ * state_bytes_ >= 8 << 10);
-    // Both passes of a split find a small problem in the cache.
-    return (geometry_.strategy == Strategy::split || is_cramped) && !fits_the_cache(problem_, limits_);
-  }
+  [[nodiscard]] bool loops_over_tiles() const { return !is_direct() && plan::loops_over_tiles(problem_, hints_); }
 
   // Column tiles also hold each other's states, and need a third block a multiprocessor to hide the wait for them.
   [[nodiscard]] bool fits_a_cluster(int64_t rows) const {
     const int64_t bytes = width_ * rows * place_bytes_ / largest_cluster_ + largest_cluster_ * rows * state_bytes_;
-    return limits_.has_sm90_features && bytes <= (rows == 1 ? most_bytes_ : most_bytes_ * 3 / 4);
+    return has_clusters() && bytes <= (rows == 1 ? most_bytes_ : most_bytes_ * 3 / 4);
   }
 
   // Runs of 128 bytes suit memory best. Half as much keeps a tall tile on chip. But where runs share their first and
@@ -86,7 +68,7 @@ class Chooser {
     const auto halved_if = [&](bool halves) { return even_rows(problem_, halves ? columns / 2 : columns); };
     if (is_direct()) return halved_if(width_ * columns > int64_t{kMostHeld} * kMaxThreads);
     if (is_stream() || is_narrow()) return halved_if(false);
-    if (!limits_.has_sm90_features) return halved_if(bytes > most_bytes_ && bytes / 2 <= most_bytes_);
+    if (!has_clusters()) return halved_if(bytes > most_bytes_ && bytes / 2 <= most_bytes_);
     if (is_odd && emits() && bytes <= kRoomyBytes / (element_bytes_ == 4 ? 2 : 8))
       return even_rows(problem_, 2 * columns);
     return halved_if(!is_odd && emits() && bytes > kRoomyBytes && fits_a_cluster(halved_if(true)));
@@ -109,7 +91,7 @@ class Chooser {
 
   [[nodiscard]] Strategy preferred_strategy(int64_t parts) const {
     if (parts == 1) return Strategy::block;
-    if (!limits_.has_sm90_features) return emits() ? Strategy::block : Strategy::split;
+    if (!has_clusters()) return emits() ? Strategy::block : Strategy::split;
     // A thread of a column tile merges all of its cluster's states, which costs more than a larger block.
     if (!emits() && geometry_.columns && !is_direct() && parts <= 4) return Strategy::block;
     // A cluster lies within one group of multiprocessors, so a few large ones leave most of the GPU idle.
@@ -137,7 +119,6 @@ class Chooser {
     };
     const bool is_forced = hints_.strategy != Strategy::automatic;
     Strategy strategy = problem_[kStatesIn] ? Strategy::split : is_forced ? hints_.strategy : preferred_strategy(parts);
-    if (strategy == Strategy::grid) strategy = Strategy::split;
     if (strategy == Strategy::block && fewest_parts() > 1) {
       strategy = Strategy::cluster;
       parts = emits() ? parts : fewest_parts();

@@ -5,7 +5,7 @@ namespace sumexp::plan {
 inline constexpr int kSectorBytes = 32;      // in which memory is read and written
 inline constexpr int kReservedBytes = 1024;  // of shared memory, that the driver takes with each block
 
-// What the planner knows of a GPU.
+// What the planner knows of a GPU, or of the share of one that a call has.
 struct DeviceLimits {
   int multiprocessors;
   int threads_per_multiprocessor;
@@ -14,8 +14,9 @@ struct DeviceLimits {
   int l2_bytes;
   bool has_sm90_features;  // bulk copies, clusters and dependent launches, in the chip and in this build's code for it
   int largest_cluster = 1;
-  float bytes_a_cycle = 0;         // that memory delivers in a multiprocessor's clock cycle
-  bool runs_grids_at_once = true;  // by cooperative launches
+  float bytes_a_cycle = 0;  // that memory delivers in a multiprocessor's clock cycle
+
+  bool operator==(const DeviceLimits&) const = default;
 };
 
 }  // namespace sumexp::plan

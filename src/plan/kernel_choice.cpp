@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
-#include "plan/grid_geometry.hpp"
 #include "plan/kernel_form.hpp"
 #include "plan/tile_shape.hpp"
 
@@ -70,15 +69,17 @@ Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, cons
       problem.width > 0 && problem.width <= (form.accumulator == DType::float32 ? kMostHeld : kMostHeldDoubles);
   const bool is_whole =
       hints.lanes <= 1 && hints.strategy <= Strategy::block && !problem[kStatesIn] && !problem[kStatesOut];
-  if (is_held && is_whole && suits(Kernel::narrow) && !stays_resident(problem, hints)) return Kernel::narrow;
+  if (is_held && is_whole && suits(Kernel::narrow) && !loops_over_tiles(problem, hints)) return Kernel::narrow;
   const bool only_folds = !problem[kOut] && !problem[kStatesIn];
   return only_folds && suits(Kernel::stream) && prefers_stream(problem) ? Kernel::stream : Kernel::lanes;
 }
 
 // A launch that will probably find nothing to do costs as much as starting its blocks.
-bool stays_resident(const RowProblem& problem, const PlanHints& hints) {
+bool loops_over_tiles(const RowProblem& problem, const PlanHints& hints) {
   const bool has_many_tiles = hints.as_large || places_in(problem) * element_bytes(problem) >= 64 << 20;
-  return ((problem.settings.skip_if_unit_upstream && has_many_tiles) || hints.blocks > 0) && can_be_resident(problem);
+  const bool can_loop = problem[kOut] && !problem[kStatesIn] && !problem[kStatesOut] &&
+                        form_of(problem).suits(Kernel::looping, problem.op);
+  return can_loop && ((problem.settings.skip_if_unit_upstream && has_many_tiles) || hints.blocks > 0);
 }
 
 int64_t choose_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits, const PlanHints& hints) {

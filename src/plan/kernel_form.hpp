@@ -30,7 +30,7 @@ constexpr CompiledForms compiled_forms(Kernel kernel) {
   constexpr bool kIsSoftmax = std::is_same_v<Op, ops::Softmax>;
   constexpr Feature kOwn = Op::kHasMasks ? kSpans : kPlain;
   switch (kernel) {
-    case Kernel::resident: return {Op::kResults == 0 || std::is_same_v<Op, ops::CrossEntropy>, kOwn, kOwn};
+    case Kernel::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kOwn, kOwn};
     case Kernel::narrow: return {true, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
     case Kernel::stream: return {Op::kResults > 0, kPlain, kPlain};
     default: return {true, kSpans, kSpans};

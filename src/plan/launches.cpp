@@ -19,11 +19,8 @@ RowOperand Launches::take_states(const RowProblem& problem, std::int64_t count) 
   return states;
 }
 
-void Launches::add(const TilePlan& tiles, const RowProblem& problem) {
+void Launches::add(const TilePlan& tiles) {
   steps_.push_back({tiles, offset_of(tiles.data[kStatesIn]), offset_of(tiles.data[kStatesOut])});
-  if (tiles.parts != Parts::grid) return;
-  const int state_bytes = ops::state_fields(problem.op) * size_of(problem.accumulator);
-  scratch_bytes_ = std::int64_t{tiles.blocks} * tiles.rows * letter_bytes(state_bytes);
 }
 
 const TilePlan& Launches::bind(Step& step, const RowProblem& problem, std::byte* scratch) {
@@ -31,7 +28,6 @@ const TilePlan& Launches::bind(Step& step, const RowProblem& problem, std::byte*
   for (int slot = 0; slot < kSlots; ++slot) tiles.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
   if (step.states_in >= 0) tiles.data[kStatesIn] = scratch + step.states_in;
   if (step.states_out >= 0) tiles.data[kStatesOut] = scratch + step.states_out;
-  tiles.board = scratch;
   return tiles;
 }
 

@@ -12,7 +12,7 @@ class Launches {
  public:
   // Reserves scratch memory for `count` states of each row, and returns an operand that stands for them.
   RowOperand take_states(const RowProblem& problem, std::int64_t count);
-  void add(const TilePlan& tiles, const RowProblem& problem);
+  void add(const TilePlan& tiles);
 
   [[nodiscard]] std::int64_t scratch_bytes() const { return scratch_bytes_; }
 

@@ -1,11 +1,10 @@
 #include "plan/pacing.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 
 #include "core/layout.hpp"
-#include "plan/grid_geometry.hpp"
+#include "plan/geometry.hpp"
 #include "plan/tile_shape.hpp"
 
 namespace sumexp::plan {
@@ -81,18 +80,11 @@ void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& l
   plan.first_lookout = std::max(resident_blocks(plan, problem, limits) - plan.lookahead, 0);
 }
 
-void keep_resident(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
-  int resident = resident_blocks(plan, problem, limits);
-  if (plan.parts == Parts::grid) resident = resident / limits.multiprocessors * grid_multiprocessors(limits);
+void limit_blocks(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
+  const int resident = resident_blocks(plan, problem, limits);
   const int cluster = plan.parts == Parts::cluster ? plan.grid[kAxis].divisor() : 1;
   plan.blocks =
       std::max(std::min({plan.tiles, resident, hints.blocks > 0 ? hints.blocks : resident}) / cluster, 1) * cluster;
-  const auto team = std::clamp<std::int64_t>(power_above(plan.grid[kAxis].divisor() / 2), 2, kWarp);
-  plan.team_bits = std::countr_zero(static_cast<unsigned>(team));
-  if (!may_prefetch(plan, problem, limits) || plan.rows > 1) return;
-  // While blocks wait for each other, memory stays busy with as many of the next tiles as the cache has room for.
-  plan.lookahead = plan.blocks;
-  plan.lookouts = limits.l2_bytes / 4 / plan.shared_bytes;
 }
 
 }  // namespace sumexp::plan

@@ -14,7 +14,7 @@ void pace(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits)
 // nothing is read twice.
 void look_ahead(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits);
 
-// Gives the resident kernel only as many blocks as run at once.
-void keep_resident(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
+// Gives the looping kernel only as many blocks as run at once.
+void limit_blocks(TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
 
 }  // namespace sumexp::plan

@@ -2,14 +2,13 @@
 
 namespace sumexp::plan {
 
-Launches* RecentPlans::find(const RowProblem& problem, const PlanHints& hints, int device) {
+Launches* RecentPlans::find(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
   constexpr std::intptr_t kWidestAlignment = 256;  // that a plan may depend on
   std::vector<std::int64_t>& layout = sought_.layout;
   layout = {problem.width,
             static_cast<int>(problem.op),
             static_cast<int>(problem.accumulator),
             problem.states_in,
-            device,
             static_cast<int>(hints.strategy),
             hints.threads,
             hints.lanes,
@@ -28,6 +27,7 @@ Launches* RecentPlans::find(const RowProblem& problem, const PlanHints& hints, i
     layout.push_back(operand.axis_stride);
     for (int d = 0; d < problem.rows.size(); ++d) layout.push_back(operand.strides[d]);
   }
+  sought_.limits = limits;
   sought_.settings = problem.settings;
   sought_.settings.divisor = sought_.settings.class_weight = {};
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "plan/device_limits.hpp"
 #include "plan/launches.hpp"
 #include "sumexp/context.hpp"
 
@@ -13,7 +14,7 @@ namespace sumexp::plan {
 class RecentPlans {
  public:
   // The plan of an earlier problem that differs only in where its arrays lie, or null.
-  Launches* find(const RowProblem& problem, const PlanHints& hints, int device);
+  Launches* find(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
   // Keeps the plan of the problem that `find` last missed.
   Launches& keep(Launches launches);
 
@@ -23,6 +24,7 @@ class RecentPlans {
   struct Key {
     std::vector<std::int64_t> layout;
     RowSettings settings;
+    DeviceLimits limits{};
 
     bool operator==(const Key&) const = default;
   };

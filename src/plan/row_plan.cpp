@@ -24,19 +24,16 @@ RowPlan::RowPlan(const RowProblem& problem, const DeviceLimits& limits, const Pl
     : problem_(with_rows_for_tiles(problem)), limits_(limits) {
   // The geometry's estimate of a tile leaves out padding, and buffers that turn out not to be shared.
   for (int shrink = 0;; ++shrink) {
-    geometry_ = choose_geometry(problem_, limits_, hints, shrink);
-    const Parts parts = geometry_.strategy == Strategy::cluster ? Parts::cluster
-                        : geometry_.strategy == Strategy::grid  ? Parts::grid
-                                                                : Parts::independent;
+    geometry_ = choose_geometry(problem_, limits, hints, shrink);
+    const Parts parts = geometry_.strategy == Strategy::cluster ? Parts::cluster : Parts::independent;
     tiles_ = plan_tiles(problem_, geometry_, parts, limits);
-    if (tiles_.kernel == Kernel::resident) keep_resident(tiles_, problem_, limits, hints);
-    if (tiles_.shared_bytes <= limits.shared_bytes_per_block &&
-        (parts != Parts::grid || geometry_.parts <= tiles_.blocks))
-      break;
-    limits_.runs_grids_at_once = false;
+    if (tiles_.shared_bytes <= limits.shared_bytes_per_block) break;
   }
-  const bool waits_less = !geometry_.columns || geometry_.parts == 1;
-  if (tiles_.kernel != Kernel::resident && problem_[kOut] && waits_less) look_ahead(tiles_, problem_, limits);
+  if (tiles_.kernel == Kernel::looping) {
+    limit_blocks(tiles_, problem_, limits, hints);
+  } else if (problem_[kOut] && (!geometry_.columns || geometry_.parts == 1)) {
+    look_ahead(tiles_, problem_, limits);
+  }
 }
 
 // Every block of the emitting launch merges all of its rows' states, which must stay a small part of its work.
@@ -47,7 +44,7 @@ bool RowPlan::emits_from(std::int64_t states) const {
 Launches RowPlan::launches() const {
   Launches launches;
   const bool is_single = problem_[kStatesIn] ? emits_from(problem_.states_in) : geometry_.strategy != Strategy::split;
-  is_single ? launches.add(tiles_, problem_) : add_split(launches);
+  is_single ? launches.add(tiles_) : add_split(launches);
   return launches;
 }
 
@@ -65,7 +62,7 @@ void RowPlan::add_split(Launches& launches) const {
   if (!problem_[kStatesIn]) {
     rest.states_in = geometry_.parts;
     rest.operands[kStatesIn] = launches.take_states(problem_, rest.states_in);
-    launches.add(partial_states(rest[kStatesIn]), problem_);
+    launches.add(partial_states(rest[kStatesIn]));
   }
   while (!emits_from(rest.states_in)) {
     const Geometry geometry = merge_geometry(rest, rest.states_in);
@@ -78,18 +75,18 @@ void RowPlan::add_split(Launches& launches) const {
       rest.operands[kStatesIn] = merging.operands[kStatesOut] = launches.take_states(problem_, geometry.parts);
       rest.states_in = geometry.parts;
     }
-    launches.add(plan_grid(merging, geometry, Parts::of_states), problem_);
+    launches.add(plan_grid(merging, geometry, Parts::of_states));
     if (is_last) return;
   }
   TilePlan emitting = plan_tiles(rest, geometry_, Parts::independent, limits_);
   emitting.rereads = !problem_[kStatesIn];
-  launches.add(emitting, problem_);
+  launches.add(emitting);
 }
 
 std::string RowPlan::describe() const {
-  static constexpr std::array kStrategies = {"", "block", "cluster", "split", "grid"};
+  static constexpr std::array kStrategies = {"", "block", "cluster", "split"};
   static constexpr std::array kMethods = {"", "elements", "chunks", "bulk", "direct"};
-  static constexpr std::array kKernels = {"lanes", "resident", "narrow", "direct", "stream"};
+  static constexpr std::array kKernels = {"lanes", "looping", "narrow", "direct", "stream"};
   static constexpr std::array kRoles = {"scores", "first", "second", "bias", "mask", "out"};
   std::ostringstream text;
   text << "cuda: " << kStrategies.at(static_cast<int>(geometry_.strategy)) << " strategy, "

@@ -28,22 +28,22 @@ inline constexpr int kTileDims = 3;
 inline constexpr int kGridDims = kMaxRank + 1;
 
 enum class Kernel : std::uint8_t {
-  lanes,     // the threads that share a row go over its staged places twice
-  resident,  // the same, in blocks that stay and take tiles in turn
-  narrow,    // a thread holds a whole staged row in registers
-  direct,    // nothing is staged: threads hold their places in registers, which is quickest while latency counts
-  stream,    // nothing is staged or emitted: threads fold their places as these come from global memory
+  lanes,    // the threads that share a row go over its staged places twice
+  looping,  // the same, in few blocks that take tiles in turn, for a launch that will probably find nothing to do
+  narrow,   // a thread holds a whole staged row in registers
+  direct,   // nothing is staged: threads hold their places in registers, which is quickest while latency counts
+  stream,   // nothing is staged or emitted: threads fold their places as these come from global memory
 };
 
 constexpr bool is_staged(Kernel kernel) { return kernel != Kernel::direct && kernel != Kernel::stream; }
 
 // How many threads of a kernel a multiprocessor has registers for. Kernels are compiled to keep to this.
 constexpr int resident_threads(Kernel kernel, int accumulator_bytes) {
-  return accumulator_bytes == 8 || kernel == Kernel::narrow ? 512 : kernel == Kernel::resident ? 768 : 1024;
+  return accumulator_bytes == 8 || kernel == Kernel::narrow ? 512 : kernel == Kernel::looping ? 768 : 1024;
 }
 
 constexpr int most_threads(Kernel kernel) {
-  return kernel == Kernel::narrow ? 256 : kernel == Kernel::resident ? 384 : kMaxThreads;
+  return kernel == Kernel::narrow ? 256 : kernel == Kernel::looping ? 384 : kMaxThreads;
 }
 
 enum class CopyMethod : std::uint8_t {
@@ -118,7 +118,6 @@ struct ThreadMap {
 enum class Parts : std::uint8_t {
   independent,  // each has a whole row, writes its own state, or reads all states
   cluster,      // they merge through each other's shared memory
-  grid,         // they merge through global memory, in a launch whose blocks all run at once
   of_states,    // the axis runs over kStatesIn, and each merges its share of them
 };
 
@@ -132,7 +131,7 @@ struct GridPlan {
   bool rereads = false;
   bool prefetches = false;  // the L2 cache is asked for its inputs while the previous kernel still runs
   int tiles = 0;
-  int blocks = 0;  // fewer for the resident kernel
+  int blocks = 0;  // fewer for the looping kernel
   int shared_bytes = 0;
   int states_offset = 0;
   int states_in = 0;
@@ -155,7 +154,7 @@ struct GridPlan {
   std::int64_t part_strides[kSlots] = {};        // from tile to tile along the axis
 
   [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return (present >> slot & 1U) != 0; }
-  [[nodiscard]] SUMEXP_INLINE bool merges_parts() const { return parts == Parts::cluster || parts == Parts::grid; }
+  [[nodiscard]] SUMEXP_INLINE bool merges_parts() const { return parts == Parts::cluster; }
 };
 
 // Whether lanes take their places in groups, which are then aligned alike in all the operands of that pass.
@@ -170,16 +169,12 @@ struct TilePlan : GridPlan {
   bool clips = false;        // some Staging does
   bool scans_mask = false;   // to narrow the visible ranges
   bool shares_mask = false;  // all rows of a tile have the same
-  // From tile `first_lookout` on, a block asks the L2 cache for the tile `lookahead` after its own. Of resident blocks,
-  // only the first `lookouts` do.
+  // From tile `first_lookout` on, a block asks the L2 cache for the tile `lookahead` after its own.
   int lookahead = 0;
   int first_lookout = 0;
-  int lookouts = 0;
   int ranges_offset = 0;
   int range_stride = 0;  // 1 for a range a row, 0 for one that covers all rows
   std::uint32_t staged_inputs = 0;
-  int team_bits = 0;           // of the threads that merge a row's states for Parts::grid
-  std::byte* board = nullptr;  // where they meet: a letter for each row of each block
   // Blocks that start together would all get their tiles at the same late moment, and then leave memory idle while they
   // compute. So these of the first to run start one after another, as fast as memory serves them.
   int staggered_begin = 0;
@@ -193,8 +188,5 @@ struct TilePlan : GridPlan {
     return dim == kAxis ? part_strides[slot] : row_strides[dim - 1][slot];
   }
 };
-
-// A letter holds a state, with a stamp after each 12 bytes of it.
-SUMEXP_INLINE constexpr int letter_bytes(int state_bytes) { return (state_bytes + 11) / 12 * kChunkBytes; }
 
 }  // namespace sumexp::plan

@@ -55,9 +55,7 @@ void bind_operands(TilePlan& plan, const RowProblem& problem) {
 // Room for each row's state from each of its warps, and from each block of a cluster.
 void reserve_states(TilePlan& plan, const RowProblem& problem) {
   const ThreadMap& map = plan.map;
-  const int states = map.posted_states() + (plan.parts == Parts::cluster ? map.slots * plan.grid[kAxis].divisor()
-                                            : plan.parts == Parts::grid  ? map.slots
-                                                                         : 0);
+  const int states = map.posted_states() + (plan.parts == Parts::cluster ? map.slots * plan.grid[kAxis].divisor() : 0);
   plan.states_offset = kHeaderBytes;
   plan.shared_bytes =
       kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kChunkBytes);

@@ -33,7 +33,7 @@ std::shared_ptr<CUstream_st> new_stream() {
   return {stream, cudaStreamDestroy};
 }
 
-// One shape for each strategy: many short rows, a block a row, a cluster, a split with scratch memory, and a grid.
+// One shape for each strategy: many short rows, a block a row, a cluster, and a small and a large split.
 const std::array kShapes = {Dims{5000, 10}, Dims{300, 2049}, Dims{40, 100003}, Dims{1, 900001}, Dims{3, 1500001}};
 
 struct Problem {

@@ -13,15 +13,16 @@ TEST(RecentPlans, ServeTheSameProblemAtOtherAddressesAndNoOther) {
   for (int seed = 0; seed < 2000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RowProblem problem = Generator(seed).problem(1e6);
-    const int device = seed;  // so that no earlier problem can match
-    EXPECT_EQ(recent.find(problem, {}, device), nullptr);
-    recent.keep(RowPlan(problem, kH100, {}).launches());
+    DeviceLimits limits = kH100;
+    limits.l2_bytes += seed;  // so that no earlier problem can match
+    EXPECT_EQ(recent.find(problem, limits, {}), nullptr);
+    recent.keep(RowPlan(problem, limits, {}).launches());
 
     for (int slot = 0; slot < kSlots; ++slot) {
       RowOperand& operand = problem.operands[slot];
       if (operand) operand.data = fake_address(number_of(operand.data) + 512L * (slot + 1));
     }
-    Launches* const found = recent.find(problem, {}, device);
+    Launches* const found = recent.find(problem, limits, {});
     ASSERT_NE(found, nullptr);
     const auto summary = [&](Launches launches) {
       std::vector<std::intptr_t> numbers;
@@ -32,7 +33,7 @@ TEST(RecentPlans, ServeTheSameProblemAtOtherAddressesAndNoOther) {
       });
       return numbers;
     };
-    EXPECT_EQ(summary(*found), summary(RowPlan(problem, kH100, {}).launches()));
+    EXPECT_EQ(summary(*found), summary(RowPlan(problem, limits, {}).launches()));
 
     std::vector<RowProblem> others(5, problem);
     others[0].width += 1;
@@ -40,8 +41,10 @@ TEST(RecentPlans, ServeTheSameProblemAtOtherAddressesAndNoOther) {
     others[2].operands[kScores].data = fake_address(number_of(problem[kScores].data) + 8);
     others[3].operands[kLengths] = problem[kScores];
     others[4].settings.softcap = 1;
-    for (const RowProblem& other : others) EXPECT_EQ(recent.find(other, {}, device), nullptr);
-    EXPECT_EQ(recent.find(problem, {.portable = true}, device), nullptr);
+    for (const RowProblem& other : others) EXPECT_EQ(recent.find(other, limits, {}), nullptr);
+    EXPECT_EQ(recent.find(problem, limits, {.portable = true}), nullptr);
+    limits.largest_cluster = 8;
+    EXPECT_EQ(recent.find(problem, limits, {}), nullptr);
   }
 }
 

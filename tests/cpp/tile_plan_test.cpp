@@ -26,9 +26,8 @@ void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
   EXPECT_TRUE(is_staged(plan.kernel) || (plan.rows <= plan.map.slots && plan.grid_rank == kTileDims));
   EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots);
   EXPECT_TRUE(plan.parts != Parts::cluster || plan.grid[kAxis].divisor() <= limits.largest_cluster);
-  EXPECT_TRUE(plan.parts != Parts::grid || plan.grid[kAxis].divisor() <= plan.blocks);
   EXPECT_TRUE(plan.parts != Parts::cluster || plan.blocks % plan.grid[kAxis].divisor() == 0);
-  EXPECT_TRUE(plan.kernel == Kernel::resident || plan.blocks == plan.tiles);
+  EXPECT_TRUE(plan.kernel == Kernel::looping || plan.blocks == plan.tiles);
   for (const Staging& staging : plan.staging)
     EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);
 }
@@ -244,6 +243,21 @@ TEST(TilePlan, PartialStatesStayUnderOnePercentOfADenseInput) {
     const RowPlan row_plan(problem, kDevices.at(seed % kDevices.size()), {});
     ASSERT_LE(row_plan.launches().scratch_bytes(), problem.width * problem.rows[0] * 2 / 100 + (4 << 20))
         << row_plan.describe();
+  }
+}
+
+TEST(TilePlan, ABackwardPassThatMayEndAtOnceStartsFewBlocks) {
+  RowProblem problem;
+  problem.op = RowOp::cross_entropy;
+  problem.width = problem.settings.length = 50257;
+  problem.rows = {8192};
+  problem.operands[kScores] = problem.operands[kOut] = {{fake_address(256), DType::bfloat16}, 1, {problem.width}};
+  for (const bool may_end : {false, true}) {
+    problem.settings.skip_if_unit_upstream = may_end;
+    RowPlan(problem, kH100, {}).launches().for_each(problem, nullptr, [&](const TilePlan& plan) {
+      EXPECT_EQ(plan.kernel == Kernel::looping, may_end);
+      EXPECT_EQ(plan.blocks < plan.tiles / 4, may_end);
+    });
   }
 }
 

@@ -72,3 +72,20 @@ def test_each_gpu_is_judged_on_its_own(python):
     assert below == beyond == "the number of GPUs is 149"
     assert "no code for sm_61" in reasons[61]
     assert "None" in reasons
+
+
+@pytest.mark.parametrize("earlier", [None, 2])
+def test_a_call_starts_a_context_only_on_its_own_gpu_and_leaves_the_current_one(python, earlier):
+    program = f"""{PRELUDE}
+context, device = ctypes.c_void_p(), ctypes.c_int(-1)
+if {earlier}:
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), {earlier})
+    driver.cuCtxPushCurrent_v2(context)
+usable = next(index for index in range(150) if _core.cuda_unusable_reason(index) is None)
+try_gpu(usable)
+driver.cuCtxGetDevice(ctypes.byref(device))
+print(device.value)
+print([index for index in range(150) if driver.mock_has_context(index) != (index == usable)])
+"""
+    current, others = python("-c", program, version=NEW_DRIVER, gpus=" ".join(map(str, range(150))))
+    assert (current, others) == (("2", "[2]") if earlier else ("-1", "[]"))

@@ -7,6 +7,14 @@
 #include "core/portable.hpp"
 #include "cuda/device/shared_memory.cuh"
 
+// For sm_120, ptxas makes a bulk copy to shared::cluster a call into the driver.
+// PTX has had shared::cta as a destination since CUDA 12.8.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define SUMEXP_OWN_SHARED_MEMORY "shared::cta"
+#else
+#define SUMEXP_OWN_SHARED_MEMORY "shared::cluster"
+#endif
+
 // The copy instructions of each generation of chips. Shared memory goes by byte offset.
 namespace sumexp::gpu {
 
@@ -99,8 +107,9 @@ class ArrivalBarrier {
     if constexpr (kHasCopyEngine) {
       asm volatile(
           "mbarrier.expect_tx.shared.b64 [%3], %2;\n"
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-          "%4;" ::"r"(shared_address(shared_at<void>(shared))),
+          "cp.async.bulk." SUMEXP_OWN_SHARED_MEMORY
+          ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared_at<void>(shared))),
           "l"(global), "r"(bytes), "r"(shared_address(&word_)), "l"(cache_policy(is_last_use))
           : "memory");
     }

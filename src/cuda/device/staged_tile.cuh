@@ -2,7 +2,6 @@
 
 #include "cuda/device/box_copy.cuh"
 #include "cuda/device/dependent_launch.cuh"
-#include "cuda/device/grid_merge.cuh"
 #include "cuda/device/row_merge.cuh"
 #include "cuda/device/staged_row.cuh"
 #include "cuda/device/visible_ranges.cuh"
@@ -52,17 +51,14 @@ class StagedTile {
     for (;; ++turn_) {
       prepare();
       __syncthreads();
-      if (!kIsResident && plan_.prefetches) prefetch(tile());
+      if (!kLoops && plan_.prefetches) prefetch(tile());
       if (!plan_.rereads) await_previous_kernel();
       if (is_cluster()) ClusterMailbox::announce();
-      if constexpr (kIsResident) {
-        if (is_grid() && turn_ == 0) clearing_ = GridMerger<Op, T>(plan_).clear();
-      }
       if (turn_ == 0) await_own_start();
       process(stage_inputs());
       if (Op::kEmits && plan_.staging[kOut].bytes != 0)
         store_box(plan_.staging[kOut], plan::Box(tile().boxes[kOut]), is_last_use());
-      if (!kIsResident || number() >= plan_.tiles - plan_.blocks) return;
+      if (!kLoops || number() >= plan_.tiles - plan_.blocks) return;
       show_writes_to_copy_engine();
       __syncthreads();
     }
@@ -83,16 +79,12 @@ class StagedTile {
   [[nodiscard]] __device__ __forceinline__ VisibleRanges<Variant> ranges() const { return {plan_, tile()}; }
 
   // Makes a lane's state its row's, in a launch that has all of the row. The whole block calls this.
-  __device__ __forceinline__ void merge(State& state, const RowMerger<Op, T>& merger, const ops::Scaling<T>& scaling,
-                                        int lane, int slot) const {
+  __device__ __forceinline__ void merge(State& state, const RowMerger<Op, T>& merger) const {
     merger.across_lanes_and_blocks(state, header_.mailbox, turn_);
-    if constexpr (kIsResident) {
-      if (is_grid()) GridMerger<Op, T>(plan_).merge(state, scaling, number(), tile().part, slot, lane == 0);
-    }
   }
 
  private:
-  static constexpr bool kIsResident = Variant::kKernel == plan::Kernel::resident;
+  static constexpr bool kLoops = Variant::kKernel == plan::Kernel::looping;
   static constexpr bool kMayClip = !Variant::kIsNarrow && Variant::may_have(kLengths);
 
   [[nodiscard]] __device__ static int thread() { return static_cast<int>(threadIdx.x); }
@@ -100,13 +92,12 @@ class StagedTile {
   [[nodiscard]] __device__ bool is_cluster() const {
     return !Variant::kIsNarrow && plan_.parts == plan::Parts::cluster;
   }
-  [[nodiscard]] __device__ bool is_grid() const { return plan_.parts == plan::Parts::grid; }
 
   // What is moved should then leave the cache first.
-  [[nodiscard]] __device__ bool is_last_use() const { return kIsResident || plan_.rereads; }
+  [[nodiscard]] __device__ bool is_last_use() const { return kLoops || plan_.rereads; }
   [[nodiscard]] __device__ bool looks_ahead() const {
-    return plan_.lookahead > 0 && number() >= plan_.first_lookout && number() < plan_.tiles - plan_.lookahead &&
-           (!kIsResident || static_cast<int>(blockIdx.x) < plan_.lookouts);
+    return !kLoops && plan_.lookahead > 0 && number() >= plan_.first_lookout &&
+           number() < plan_.tiles - plan_.lookahead;
   }
 
   // Needs nothing from global memory, so it overlaps the previous kernel.
@@ -157,15 +148,10 @@ class StagedTile {
       if (round == last_round) break;
       header_.arrivals.await(0);
     }
-    if constexpr (kIsResident) {
-      if (is_grid() && turn_ == 0) GridMerger<Op, T>::await_clearing(clearing_);
-    }
     const ops::Constants<T> constants = call_constants<Op>(arguments_);
     hold_addresses();
-    // Blocks that wait for each other ask for their next tiles only once they have their own.
-    if (!kIsResident && looks_ahead()) prefetch(header_.tiles[1]);
+    if (looks_ahead()) prefetch(header_.tiles[1]);
     header_.arrivals.await(last_round == 1 ? 1 : turn_);
-    if (kIsResident && looks_ahead()) prefetch(header_.tiles[1]);
     if (plan_.rereads) await_previous_kernel();
     return constants;
   }
@@ -201,7 +187,6 @@ class StagedTile {
   const plan::TilePlan& plan_;
   TileHeader& header_;
   int turn_ = 0;
-  unsigned clearing_ = 0;
   int origins_[plan::kStagedSlots];
   struct {
     int extents[plan::kTileDims];

@@ -56,7 +56,7 @@ struct Variant {
       case kSecondUpstream:
       case kSecondResult: return Op::kResults == 2;
       case kResult: return Op::kResults >= 1;
-      default: return !kIsNarrow && kKernel != plan::Kernel::resident;  // states
+      default: return !kIsNarrow && kKernel != plan::Kernel::looping;  // states
     }
   }
 

@@ -20,7 +20,7 @@ struct KernelSearch {
   void offer() {
     using Offered = Variant<Op, Input, kFeatures, Output, kKernel>;
     if (found != nullptr || !Offered::serves(form)) return;
-    if constexpr (kKernel == plan::Kernel::lanes || kKernel == plan::Kernel::resident)
+    if constexpr (kKernel == plan::Kernel::lanes || kKernel == plan::Kernel::looping)
       found = reinterpret_cast<const void*>(lanes_kernel<Offered>);
     if constexpr (kKernel == plan::Kernel::narrow) found = reinterpret_cast<const void*>(narrow_kernel<Offered>);
     if constexpr (kKernel == plan::Kernel::direct) found = reinterpret_cast<const void*>(direct_kernel<Offered>);

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
 
       auto state = row.values.has(kStatesIn) ? merger.gather(row.values, plan::states_to_merge(plan, places))
                                              : with_share([](auto share) { return share.fold(); });
-      block.merge(state, merger, row.inputs.scaling, lane, slot);
+      block.merge(state, merger);
       if constexpr (Op::kPicks) __syncwarp();  // another lane may emit over the place that the first one picked
       if (!row.values.position.exists) continue;
       row.conclude(state, constants, lane == 0, block.tile().part,

@@ -9,8 +9,8 @@
 
 #include "core/fail.hpp"
 #include "cuda/capture.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/memory.hpp"
-#include "cuda/shared_library.hpp"
 
 namespace sumexp::gpu {
 namespace {
@@ -31,7 +31,8 @@ void check(cublasStatus_t status, const char* doing) {
        ": ", SUMEXP_CUBLAS(cublasGetStatusString)(status));
 }
 
-// Destroying a handle waits for the device, so a thread that ends leaves its handles for the next.
+// A handle belongs to the context that was current when it was made.
+// Destroying one waits for the device, so a thread that ends leaves its handles for the next.
 class ThreadHandles {
  public:
   ThreadHandles() = default;
@@ -42,21 +43,21 @@ class ThreadHandles {
     spare().handles.merge(own_);
   }
 
-  cublasHandle_t on(int device) {
-    if (const auto found = own_.find(device); found != own_.end()) return found->second;
+  cublasHandle_t in(ContextId context) {
+    if (const auto found = own_.find(context); found != own_.end()) return found->second;
     const std::scoped_lock lock(spare().mutex);
-    if (auto left = spare().handles.extract(device)) return own_.insert(std::move(left)).position->second;
+    if (auto left = spare().handles.extract(context)) return own_.insert(std::move(left)).position->second;
     const RelaxedCapture relaxed;
     cublasHandle_t handle = nullptr;
     check(SUMEXP_CUBLAS(cublasCreate_v2)(&handle), "starting");
     check(SUMEXP_CUBLAS(cublasSetMathMode)(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION), "starting");
-    return own_[device] = handle;
+    return own_[context] = handle;
   }
 
  private:
   struct Spare {
     std::mutex mutex;
-    std::multimap<int, cublasHandle_t> handles;
+    std::multimap<ContextId, cublasHandle_t> handles;
   };
 
   static Spare& spare() {
@@ -64,7 +65,7 @@ class ThreadHandles {
     return *all;
   }
 
-  std::map<int, cublasHandle_t> own_;
+  std::map<ContextId, cublasHandle_t> own_;
 };
 
 cudaDataType type_of(const Buffer& buffer) {
@@ -77,7 +78,7 @@ cudaDataType type_of(const Buffer& buffer) {
 Cublas::Cublas(Device device, const Context& context)
     : workspace_(scratch(kWorkspaceBytes, DType::uint8, device, context)) {
   thread_local ThreadHandles handles;
-  cublasHandle_t handle = handles.on(device.index);
+  cublasHandle_t handle = handles.in(context_of(nullptr));
   check(SUMEXP_CUBLAS(cublasSetStream_v2)(handle, context.stream), "choosing the stream");
   check(SUMEXP_CUBLAS(cublasSetWorkspace_v2)(handle, workspace_.data(), kWorkspaceBytes), "taking its workspace");
   handle_ = handle;

@@ -5,7 +5,7 @@
 
 namespace sumexp::gpu {
 
-// This thread's cuBLAS handle for the current device, set up for one call. The library is loaded at its first use, so
+// This thread's cuBLAS handle for the current context, set up for one call. The library is loaded at its first use, so
 // that everything else works without it.
 class Cublas {
  public:

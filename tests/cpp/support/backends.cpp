@@ -23,12 +23,8 @@ std::vector<Backend> every_plan() {
           {"cuda_staged_lanes", cuda(), {.lanes = 64, .as_large = true}},
           {"cuda_staged_cluster", cuda(), {.strategy = cluster, .parts = 4, .as_large = true}},
           {"cuda_staged_split", cuda(), {.strategy = split, .parts = 3, .as_large = true}},
-          {"cuda_grid", cuda(), {.strategy = grid, .parts = 3, .blocks = 7, .as_large = true}},
-          {"cuda_grid_portable",
-           cuda(),
-           {.strategy = grid, .threads = 64, .parts = 200, .portable = true, .as_large = true}},
-          {"cuda_resident", cuda(), {.blocks = 2, .as_large = true}},
-          {"cuda_resident_cluster", cuda(), {.strategy = cluster, .parts = 2, .blocks = 4, .as_large = true}},
+          {"cuda_looping", cuda(), {.blocks = 2, .as_large = true}},
+          {"cuda_looping_cluster", cuda(), {.strategy = cluster, .parts = 2, .blocks = 4, .as_large = true}},
           {"cuda_staged_portable", cuda(), {.portable = true, .as_large = true}},
           {"cuda_portable", cuda(), {.portable = true}},
           {"cuda_portable_split", cuda(), {.strategy = split, .parts = 5, .portable = true}}};
@@ -37,7 +33,7 @@ std::vector<Backend> every_plan() {
 std::ostream& operator<<(std::ostream& stream, const Backend& backend) { return stream << backend.name; }
 
 std::ostream& operator<<(std::ostream& stream, const PlanHints& hints) {
-  constexpr std::array kStrategies{"automatic", "block", "cluster", "split", "grid"};
+  constexpr std::array kStrategies{"automatic", "block", "cluster", "split"};
   return stream << kStrategies.at(static_cast<std::size_t>(hints.strategy)) << " threads=" << hints.threads
                 << " lanes=" << hints.lanes << " rows=" << hints.rows << " parts=" << hints.parts
                 << " blocks=" << hints.blocks << (hints.portable ? " portable" : "")

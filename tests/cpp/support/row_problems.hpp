@@ -16,11 +16,13 @@ namespace sumexp::plan {
 inline constexpr DeviceLimits kH100{132, 2048, 228 << 10, 227 << 10, 50 << 20, true, 16, 1700};
 inline constexpr std::array kDevices = {
     kH100,
-    DeviceLimits{170, 1536, 100 << 10, 99 << 10, 96 << 20, true, 8},  // RTX 5090
-    DeviceLimits{108, 2048, 164 << 10, 163 << 10, 40 << 20, false},   // A100
-    DeviceLimits{80, 2048, 96 << 10, 96 << 10, 6 << 20, false},       // V100
-    DeviceLimits{40, 1024, 64 << 10, 64 << 10, 4 << 20, false},       // T4
-    DeviceLimits{4, 2048, 228 << 10, 227 << 10, 16 << 10, true, 2},   // for which small problems are large
+    DeviceLimits{170, 1536, 100 << 10, 99 << 10, 96 << 20, true, 8},        // RTX 5090
+    DeviceLimits{108, 2048, 164 << 10, 163 << 10, 40 << 20, false},         // A100
+    DeviceLimits{80, 2048, 96 << 10, 96 << 10, 6 << 20, false},             // V100
+    DeviceLimits{40, 1024, 64 << 10, 64 << 10, 4 << 20, false},             // T4
+    DeviceLimits{16, 2048, 228 << 10, 227 << 10, 50 << 20, true, 8, 1700},  // shares of an H100
+    DeviceLimits{2, 2048, 228 << 10, 227 << 10, 50 << 20, true, 1, 1700},
+    DeviceLimits{4, 2048, 228 << 10, 227 << 10, 16 << 10, true, 2},  // for which small problems are large
 };
 
 // An address that is never followed.
@@ -59,13 +61,14 @@ class Generator {
     }
     problem.settings.causal = below(4) == 0;
     if (!problem[kOut] && below(2) == 0) problem.op = RowOp::logsumexp;
+    if (problem[kOut] && below(4) == 0) problem.op = RowOp::cross_entropy;  // which has the looping kernel
     return problem;
   }
 
   PlanHints hints() {
     if (below(2) == 0) return {.as_large = below(2) == 0};
     const auto maybe = [&](double most) { return below(2) == 0 ? 0 : static_cast<int>(up_to(most)); };
-    return {static_cast<Strategy>(below(5)), maybe(2048), maybe(1024),  maybe(2000), maybe(100),
+    return {static_cast<Strategy>(below(4)), maybe(2048), maybe(1024),  maybe(2000), maybe(100),
             below(4) == 0 ? maybe(100) : 0,  false,       below(2) == 0};
   }
 

@@ -54,7 +54,7 @@ PlanHints Scenario::random_hints() {
     const auto value = static_cast<unsigned>(log_uniform(1, most));
     return static_cast<int>(chance(0.7) ? std::bit_floor(value) : value);
   };
-  return {static_cast<PlanHints::Strategy>(integer(0, 4)),
+  return {static_cast<PlanHints::Strategy>(integer(0, 3)),
           maybe(2000),
           maybe(1500),
           maybe(300),
