@@ -81,6 +81,12 @@ __device__ __forceinline__ void await_bulk_stores() {
     asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// An mbarrier whose phases each take one arrival.
+__device__ __forceinline__ void initialize_barrier(std::uint64_t* barrier) {
+  if constexpr (kHasCopyEngine)
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+}
+
 // Waits until an mbarrier's phase with this parity is over.
 __device__ __forceinline__ void await_phase(const std::uint64_t* barrier, int parity) {
   if constexpr (kHasCopyEngine) {
@@ -98,8 +104,7 @@ class ArrivalBarrier {
  public:
   // One thread calls this, and a block-wide barrier follows.
   __device__ void initialize() {
-    if constexpr (kHasCopyEngine)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(&word_)) : "memory");
+    initialize_barrier(&word_);
     show_writes_to_copy_engine();
   }
 

@@ -20,9 +20,9 @@ class ClusterMailbox {
   // One thread calls this in each turn, and a block-wide barrier follows.
   __device__ void expect(unsigned bytes, int turn) {
     namespace ptx = ::cuda::ptx;
-    if (turn == 0) ptx::mbarrier_init(&barrier_, 1);
+    if (turn == 0) initialize_barrier(&barrier_);
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier_, bytes);
-    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");  // not in CUDA 12.4's cuda::ptx
   }
 
   // Then every thread calls this, to tell the other blocks that they may post.
