@@ -29,6 +29,7 @@ class Case:
     other: list[int] | None = None  # shape of the second operand
     k: int = 0
     scale: float = 1.0  # multiplies the loss before its backward pass
+    names_scale: bool = False  # tells sumexp that, as `grad_scale`
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ def build(case: Case, device: str) -> Workload:
                 passes(1),
             )
         case "cross_entropy":
+            named = {"grad_scale": case.scale} if case.names_scale else {}
 
             def scaled(loss: torch.Tensor) -> torch.Tensor:
                 return loss if case.scale == 1 else loss * case.scale
@@ -98,7 +100,7 @@ def build(case: Case, device: str) -> Workload:
             return Workload(
                 with_targets,
                 lambda x, t: scaled(F.cross_entropy(x.movedim(axis, 1), t)),
-                lambda sx, x, t: scaled(sx.cross_entropy(x, t, axis=axis)),
+                lambda sx, x, t: scaled(sx.cross_entropy(x, t, axis=axis, **named)),
                 lambda t: 2 * t[0].nbytes + t[1].nbytes,
                 differentiate=True,
             )

@@ -31,6 +31,8 @@ enum class BinaryOp : std::uint8_t {
   add,
   subtract,
   multiply,
+  multiply_or_zero,
+  divide_or_zero,
   divide,
   power,
   maximum,
@@ -66,6 +68,10 @@ inline constexpr Binary greater{BinaryOp::greater};
 inline constexpr Binary greater_equal{BinaryOp::greater_equal};
 inline constexpr Binary equal{BinaryOp::equal};
 inline constexpr Binary not_equal{BinaryOp::not_equal};
+
+// For the chain rule: a factor or a dividend of 0 gives 0, even against an infinity, NaN or a divisor of 0.
+inline constexpr Binary multiply_or_zero{BinaryOp::multiply_or_zero};
+inline constexpr Binary divide_or_zero{BinaryOp::divide_or_zero};
 
 // On the default stream.
 inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); }

@@ -26,7 +26,7 @@ struct LinearHead {
   View hidden;  // (..., width)
   View weight;  // (classes, width)
   std::optional<View> bias = {};
-  std::optional<DType> dtype = {};  // of the products; by default what hidden and weight promote to
+  std::optional<DType> dtype = {};  // of the products; by default what hidden, weight and a float64 bias promote to
   std::int64_t workspace_bytes = kDefaultWorkspaceBytes;  // for a chunk of logits and any float32 sums
   std::optional<HeadShard> shard = {};
 };

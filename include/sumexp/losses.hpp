@@ -37,7 +37,8 @@ struct Destination {
   std::optional<View> out = {};  // a new tensor by default; may be the logits themselves
   // `out` holds the gradient for an upstream gradient of `unit`, so that same scalar leaves nothing to do.
   bool holds_unit_gradient = false;
-  double unit = 1;
+  Numbers unit = 1.0;
+  std::optional<Tensor>* row_losses = nullptr;  // for cross_entropy_with_gradient: receives them, before the reduction
 };
 
 struct LossAndGradient {

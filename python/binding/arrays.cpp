@@ -37,11 +37,14 @@ Kernel binary_kernel() noexcept {
           }};
 }
 
-[[maybe_unused]] const std::array kBinary{
-    binary_kernel<add>(),        binary_kernel<subtract>(), binary_kernel<multiply>(),      binary_kernel<divide>(),
-    binary_kernel<power>(),      binary_kernel<maximum>(),  binary_kernel<minimum>(),       binary_kernel<less>(),
-    binary_kernel<less_equal>(), binary_kernel<greater>(),  binary_kernel<greater_equal>(), binary_kernel<equal>(),
-    binary_kernel<not_equal>()};
+[[maybe_unused]] const std::array kBinary{binary_kernel<add>(),           binary_kernel<subtract>(),
+                                          binary_kernel<multiply>(),      binary_kernel<divide>(),
+                                          binary_kernel<power>(),         binary_kernel<maximum>(),
+                                          binary_kernel<minimum>(),       binary_kernel<less>(),
+                                          binary_kernel<less_equal>(),    binary_kernel<greater>(),
+                                          binary_kernel<greater_equal>(), binary_kernel<equal>(),
+                                          binary_kernel<not_equal>(),     binary_kernel<multiply_or_zero>(),
+                                          binary_kernel<divide_or_zero>()};
 
 const Kernel kMatmul("matmul", [](Call& call) {
   const View a = call.array("a");

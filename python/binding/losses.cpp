@@ -28,16 +28,19 @@ const Kernel kCrossEntropy("cross_entropy", [](Call& call) {
   return call.wrap(call.run([&](const Context& context) { return cross_entropy(logits, target, options, context); }));
 });
 
-// The loss, the gradient for the upstream `grad`, where None means 1, and the divisor if the targets gave it.
+// The loss, the gradient for the upstream `grad`, where None means 1, each row's loss, and the divisor if the targets
+// gave it.
 const Kernel kCrossEntropyWithGradient("cross_entropy_with_gradient", [](Call& call) -> nb::object {
   call.rename("cross_entropy");
   const std::optional<View> grad = call.optional(&Call::array, "grad");
   const View logits = call.array("logits");
   const View target = call.array("target");
   const LossOptions options = read_loss_options(call);
-  const LossAndGradient both = call.run(
-      [&](const Context& context) { return cross_entropy_with_gradient(grad, logits, target, options, {}, context); });
-  return nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient),
+  std::optional<Tensor> row_losses;
+  const LossAndGradient both = call.run([&](const Context& context) {
+    return cross_entropy_with_gradient(grad, logits, target, options, {.row_losses = &row_losses}, context);
+  });
+  return nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient), call.wrap(row_losses.value()),
                         both.divisor ? call.wrap(*both.divisor) : nb::none());
 });
 
@@ -48,7 +51,7 @@ const Kernel kCrossEntropyBackward("cross_entropy_backward", [](Call& call) {
   const View target = call.array("target");
   const LossOptions options = read_loss_options(call);
   const Destination destination =
-      call.has_next() ? Destination{call.out("out"), true, call.number("unit")} : Destination{};
+      call.has_next() ? Destination{call.out("out"), true, call.numbers("unit")} : Destination{};
   const Tensor gradient = call.run([&](const Context& context) {
     return cross_entropy_backward(grad, logits, target, options, destination, context);
   });

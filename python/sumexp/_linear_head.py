@@ -19,7 +19,7 @@ def _run(name: str, hidden: Array, weight: Array, bias: Array, workspace: int, g
     arguments = hidden, weight, bias, linear_head.autocast_dtype(hidden), workspace, *rest
     if group is not None or is_distributed(hidden) or is_distributed(weight):
         return call_sharded(name, group, *arguments)
-    if name == "linear_cross_entropy" and torch.compiler.is_compiling():
+    if name == "linear_cross_entropy" and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
         return linear_head.trace_cross_entropy(arguments)
     return call(name, *arguments)
 

@@ -1,7 +1,19 @@
 """Losses over logits. Their results are float32, or float64 for float64 logits."""
 
+import math
+from numbers import Number
+from typing import Any
+
 from sumexp._call import call, call_sharded, is_distributed
 from sumexp._types import Array, Group, Reduction
+
+
+def _check_grad_scale(scale: Any) -> None:
+    if not hasattr(scale, "shape"):
+        if not isinstance(scale, Number) or isinstance(scale, complex):
+            raise TypeError(f"cross_entropy: grad_scale must be a number or a scalar array, not {scale!r}")
+    elif math.prod(scale.shape) != 1:
+        raise ValueError(f"cross_entropy: grad_scale must be a scalar, not of shape {tuple(scale.shape)}")
 
 
 def cross_entropy(
@@ -17,6 +29,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     temperature: float | Array = 1.0,
     softcap: float | None = None,
+    grad_scale: float | Array | None = None,
     group: Group = None,
 ) -> Array:
     """The cross-entropy between `target` and `softmax(logits)`.
@@ -29,12 +42,21 @@ def cross_entropy(
         normalizer: A number or scalar array that replaces the divisor of the mean, for gradient accumulation.
         label_smoothing: The share of the target that is spread evenly over all classes.
         z_loss: Adds `z_loss * logsumexp(scores)**2` to each row, with no class weight.
+        grad_scale: A number or scalar array: the upstream gradient that you expect, such as a loss scale. It changes
+            only the speed of PyTorch's eager autograd. Any upstream gradient gives the right result.
         group: A torch.distributed group whose ranks each hold a slice of the classes, in order. Indices and
             `class_weight` refer to all classes. Logits that are a DTensor need no group.
     """
     options = axis, class_weight, ignore_index, reduction, normalizer, label_smoothing, z_loss, temperature, softcap
+    if grad_scale is not None:
+        _check_grad_scale(grad_scale)
     if group is not None or is_distributed(logits):
         return call_sharded("cross_entropy", group, logits, target, *options)
+    if grad_scale is not None and getattr(logits, "requires_grad", False):
+        from sumexp._torch import is_eager, record
+
+        if is_eager((logits, target, *options)):
+            return record("cross_entropy", (logits, target, *options), grad_scale)
     return call("cross_entropy", logits, target, *options)
 
 

@@ -38,7 +38,7 @@ DType common_dtype(BinaryOp op, const Operand& a, const Operand& b) {
            kind_of(own_dtype(number)) <= kind_of(own_dtype(other));
   };
   const DType dtype = yields(a, b) ? own_dtype(b) : yields(b, a) ? own_dtype(a) : promote(own_dtype(a), own_dtype(b));
-  if (op == BinaryOp::divide && !is_floating(dtype)) return DType::float64;
+  if (ops::is_division(op) && !is_floating(dtype)) return DType::float64;
   if (op == BinaryOp::power && dtype == DType::boolean) return DType::int8;
   if (op == BinaryOp::subtract && dtype == DType::boolean) fail(ErrorKind::type, "cannot subtract bool from bool");
   return dtype;
@@ -161,9 +161,9 @@ class BinaryCall {
 }  // namespace
 
 const char* Binary::name() const {
-  static constexpr std::array kNames = {"add",           "subtract", "multiply", "divide",     "power",
-                                        "maximum",       "minimum",  "less",     "less_equal", "greater",
-                                        "greater_equal", "equal",    "not_equal"};
+  static constexpr std::array kNames = {
+      "add",     "subtract", "multiply",   "multiply_or_zero", "divide_or_zero", "divide", "power",    "maximum",
+      "minimum", "less",     "less_equal", "greater",          "greater_equal",  "equal",  "not_equal"};
   return kNames.at(static_cast<int>(op));
 }
 

@@ -21,6 +21,8 @@ class ClassCall : public RowCall {
     read_logits(options.temperature, options.softcap);
   }
 
+  [[nodiscard]] DType result_dtype() const { return accumulator_for(logits_.dtype()); }
+
   // Only for the shard's own state may the other shards' be missing.
   Tensor own_state();
   Tensor merged_state();

@@ -30,11 +30,15 @@ class CrossEntropyCall : public ClassCall {
     settings().z_loss = options.z_loss;
     if (has_probabilities_) {
       check_same_shape(target, logits.shape(), "target of probabilities");
+      widen_for(target.dtype());
       read_places(kFirst, target, "target");
     } else {
       read_targets(*this, target);
     }
-    if (options.class_weight) read_class_weight(floating(*options.class_weight), op_for(target, options));
+    if (options.class_weight) {
+      if (options.class_weight->dtype() == DType::float64) widen_for(DType::float64);
+      read_class_weight(floating(*options.class_weight), op_for(target, options));
+    }
     if (options.normalizer) read_normalizer(*options.normalizer);
   }
 
@@ -57,9 +61,13 @@ class CrossEntropyCall : public ClassCall {
 
   [[nodiscard]] const std::optional<Tensor>& divisor() const { return divisor_; }
 
-  Tensor compute_loss() {
-    Tensor losses = write_rows(kResult, accumulator());
+  Tensor compute_rows() {
+    Tensor losses = write_rows(kResult, options_.reduction == Reduction::none ? result_dtype() : accumulator());
     compute();
+    return losses;
+  }
+
+  Tensor reduce(const Tensor& losses) {
     if (options_.reduction == Reduction::none) return losses;
     const View flat = losses.restrided({losses.size()}, {1});
     RowCall sum(RowOp::sum, flat, 0, accumulator(), context_);
@@ -67,7 +75,7 @@ class CrossEntropyCall : public ClassCall {
     sum.settings().divisor = settings().divisor;
     sum.settings().empty_is_zero = options_.normalizer.has_value();
     sum.read_places(kFirst, flat, "losses");
-    Tensor loss = sum.write_rows(kResult, accumulator());
+    Tensor loss = sum.write_rows(kResult, result_dtype());
     sum.run();
     return loss;
   }
@@ -108,7 +116,10 @@ class CrossEntropyCall : public ClassCall {
 }  // namespace
 
 Tensor cross_entropy(const View& logits, const View& target, const LossOptions& options, const Context& context) {
-  return named("cross_entropy", [&] { return CrossEntropyCall(logits, target, options, context).compute_loss(); });
+  return named("cross_entropy", [&] {
+    CrossEntropyCall call(logits, target, options, context);
+    return call.reduce(call.compute_rows());
+  });
 }
 
 Tensor cross_entropy_backward(const View& grad, const View& logits, const View& target, const LossOptions& options,
@@ -117,7 +128,12 @@ Tensor cross_entropy_backward(const View& grad, const View& logits, const View& 
     CrossEntropyCall call(logits, target, options, context);
     call.read_grad(grad);
     call.settings().skip_if_unit_upstream = destination.holds_unit_gradient && grad.rank() == 0;
-    call.settings().unit_upstream = destination.unit;
+    if (const View* unit = destination.unit.array()) {
+      check_same_shape(*unit, {}, "unit");
+      call.read_upstream(kSecondUpstream, *unit);
+    } else {
+      call.settings().unit_upstream = destination.unit.number();
+    }
     Tensor gradient = call.write_gradient(destination);
     call.compute();
     return gradient;
@@ -131,7 +147,9 @@ LossAndGradient cross_entropy_with_gradient(const std::optional<View>& grad, con
     CrossEntropyCall call(logits, target, options, context);
     if (grad) call.read_grad(*grad);
     Tensor gradient = call.write_gradient(destination);
-    return LossAndGradient{call.compute_loss(), std::move(gradient), call.divisor()};
+    const Tensor rows = call.compute_rows();
+    if (destination.row_losses != nullptr) *destination.row_losses = rows;
+    return LossAndGradient{call.reduce(rows), std::move(gradient), call.divisor()};
   });
 }
 

@@ -1,6 +1,8 @@
 // The half of HeadCall that checks operands and chooses where gradients go.
 #include "api/head_call.hpp"
 
+#include <tuple>
+
 #include "api/devices.hpp"
 #include "api/map_call.hpp"
 #include "api/row_call.hpp"
@@ -34,7 +36,8 @@ DType checked_dtype(const LinearHead& head, const View& target) {
   if (shard && (!shard->gather || shard->most_classes < weight.shape()[0])) {
     fail(ErrorKind::value, "a shard needs a gather function, and most_classes of at least ", weight.shape()[0]);
   }
-  return dtype.value_or(promote(hidden.dtype(), weight.dtype()));
+  if (dtype) return *dtype;
+  return bias && bias->dtype() == DType::float64 ? DType::float64 : promote(hidden.dtype(), weight.dtype());
 }
 
 Tensor as_matrix(const View& view, const Dims& shape, DType dtype, const Context& context) {
@@ -58,6 +61,7 @@ HeadCall::HeadCall(const LinearHead& head, const View& target, const Context& co
     : head_(head),
       context_(context),
       dtype_(checked_dtype(head, target)),
+      logit_dtype_(head.bias && !head.dtype ? promote(dtype_, head.bias->dtype()) : dtype_),
       token_shape_(target.shape()),
       hidden_(as_matrix(head.hidden, {target.size(), head.weight.shape()[1]}, dtype_, context)),
       weight_(as_matrix(head.weight, head.weight.shape(), dtype_, context)),
@@ -129,17 +133,28 @@ HeadGradients HeadCall::sweep(const HeadLoss& loss, const HeadWanted& wanted, bo
   const plan::HeadPlan plan = plan::plan_head({tokens(),
                                                shard_.most_classes,
                                                hidden_.shape()[1],
-                                               size_of(dtype_),
+                                               size_of(dtype_) + (logit_dtype_ != dtype_ ? size_of(logit_dtype_) : 0),
                                                head_.workspace_bytes - (is_early ? early_bytes(wanted) : 0),
                                                {wanted.hidden, is_half(dtype_for(head_.hidden))},
                                                {wanted.weight, is_half(dtype_for(head_.weight))},
                                                has_states_});
-  if (explains(context_, "linear head on ", device, ": ", plan)) return gradients;
+  if (explains(context_, "linear head on ", device, ": ", plan)) {
+    check_options(loss);
+    return gradients;
+  }
   keeps_states_ = keeps_states_ || plan.by_classes;
   if (plan.by_tokens) run_pass(loss, *plan.by_tokens, true, sums, with_values);
   if (plan.by_tokens) sums.bias.reset();
   if (plan.by_classes) run_pass(loss, *plan.by_classes, false, sums, false);
   return gradients;
+}
+
+// The loss checks its options when it gets a chunk. This one has every logit, and no memory of its own.
+void HeadCall::check_options(const HeadLoss& loss) const {
+  const std::size_t explained = context_.explanation->size();
+  const View logits = hidden_.restrided({tokens(), weight_.shape()[0]}, {0, 0});
+  std::ignore = loss.own_state({logits, Slice{0, tokens()}, Shard{shard_.first_class, shard_.classes}});
+  context_.explanation->resize(explained);
 }
 
 HeadGradients scale_gradients(const HeadGradients& gradients, const View& factor, const LinearHead& head, bool converts,

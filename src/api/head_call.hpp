@@ -58,14 +58,17 @@ class HeadCall {
 
   [[nodiscard]] std::int64_t early_bytes(const HeadWanted& wanted) const;
   HeadGradients sweep(const HeadLoss& loss, const HeadWanted& wanted, bool is_early, bool with_values);
+  void check_options(const HeadLoss& loss) const;
   void run_pass(const HeadLoss& loss, const plan::HeadPass& pass, bool by_tokens, Sums sums, bool with_values);
   void find_states(const HeadLoss& loss, HeadChunk& chunk, std::optional<Tensor>& held);
   void compute_logits(const View& logits, const Slice& rows, const Slice& classes) const;
-  void add_gradients(const View& logits, const Slice& rows, const Slice& classes, const Sums& sums) const;
+  void add_gradients(const View& logits, const View& narrow, const Slice& rows, const Slice& classes,
+                     const Sums& sums) const;
 
   const LinearHead& head_;
   const Context& context_;
   DType dtype_;
+  DType logit_dtype_;  // float32 where halves could not hold the bias; their gradient is then narrowed for its products
   Dims token_shape_;
   Tensor hidden_;  // (tokens, width), in dtype_
   Tensor weight_;

@@ -38,7 +38,9 @@ void HeadCall::run_pass(const HeadLoss& loss, const plan::HeadPass& pass, bool b
   const std::int64_t length = std::min(pass.length, count);
   const std::int64_t columns = by_tokens ? classes : length;
   const std::int64_t pitch = round_up(columns, columns < plan::kClassAlignment ? 1 : plan::kClassAlignment);
-  const Tensor buffer = empty({by_tokens ? length : tokens(), pitch}, dtype_, device, context_);
+  const Tensor buffer = empty({by_tokens ? length : tokens(), pitch}, logit_dtype_, device, context_);
+  const bool narrows = with_gradient && logit_dtype_ != dtype_;
+  const Tensor narrow_buffer = narrows ? empty(buffer.shape(), dtype_, device, context_) : buffer;
 
   // Even an empty pass has a chunk, which checks the options and writes zeros to the sums.
   for (std::int64_t first = 0; first < std::max<std::int64_t>(count, 1); first += pass.length) {
@@ -51,7 +53,9 @@ void HeadCall::run_pass(const HeadLoss& loss, const plan::HeadPass& pass, bool b
     std::optional<Tensor> states;
     find_states(loss, chunk, states);
     loss.finish(chunk, with_values, with_gradient);
-    add_gradients(chunk.logits, rows, own_classes, sums);
+    const View narrow = narrow_buffer.restrided(chunk.logits.shape(), buffer.strides());
+    if (narrows) copy_elements(chunk.logits, narrow, context_);
+    add_gradients(chunk.logits, narrow, rows, own_classes, sums);
   }
   has_states_ = states_.has_value();
   if (wide) copy_elements(*wide, destination.value(), context_);
@@ -80,10 +84,11 @@ void HeadCall::compute_logits(const View& logits, const Slice& rows, const Slice
   });
 }
 
-void HeadCall::add_gradients(const View& logits, const Slice& rows, const Slice& classes, const Sums& sums) const {
+void HeadCall::add_gradients(const View& logits, const View& narrow, const Slice& rows, const Slice& classes,
+                             const Sums& sums) const {
   bool has_hidden_share = classes.start > 0;
   for_tail_and_body(logits, [&](const Slice& part) {
-    const View gradient = logits.slice(1, part);
+    const View gradient = narrow.slice(1, part);
     if (sums.hidden) {
       multiply_matrices(gradient, weight_.slice(0, classes).slice(0, part), sums.hidden->slice(0, rows), context_,
                         {.accumulates = std::exchange(has_hidden_share, true)});

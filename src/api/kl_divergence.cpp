@@ -26,7 +26,7 @@ Tensor kl_divergence(const View& p_logits, const View& q_logits, const Divergenc
                      const Context& context) {
   return named("kl_divergence", [&] {
     DivergenceCall call(p_logits, q_logits, p_logits, options, context);
-    Tensor divergence = call.write_rows(kResult, call.accumulator());
+    Tensor divergence = call.write_rows(kResult, accumulator_for(p_logits.dtype(), q_logits.dtype()));
     call.run();
     return divergence;
   });

@@ -37,7 +37,7 @@ void scale_elements(const View& x, const View& factor, const View& out, const Co
   const Dims& shape = out.shape();
   const DType wide = accumulator_for(x.dtype(), out.dtype());
   const Tensor scalar = factor.dtype() == wide ? Tensor(factor, nullptr) : dense_copy(factor, {}, wide, context);
-  dispatch_map({BinaryOp::multiply,
+  dispatch_map({BinaryOp::multiply_or_zero,
                 wide == DType::float64 ? Arithmetic::float64 : Arithmetic::float32,
                 shape,
                 {map_operand(out, shape, "out"), map_operand(x, shape, "x"), map_operand(scalar, shape, "factor")},

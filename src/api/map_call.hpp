@@ -14,7 +14,8 @@ void dispatch_map(const MapProblem& problem, Device device, const Context& conte
 // Unchecked copies within one device. `source` broadcasts to `out`, and is converted.
 void copy_elements(const View& source, const View& out, const Context& context);
 void fill_with_zeros(const View& out, const Context& context);
-// out = x * factor, for a 0-d factor that is not rounded to x's dtype. In place, a factor of 1 costs almost nothing.
+// out = multiply_or_zero(x, factor), for a 0-d factor that is not rounded to x's dtype.
+// In place, a factor of 1 costs almost nothing.
 void scale_elements(const View& x, const View& factor, const View& out, const Context& context);
 Tensor dense_copy(const View& x, const Dims& strides, DType dtype, const Context& context);
 

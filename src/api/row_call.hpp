@@ -10,6 +10,11 @@
 
 namespace sumexp {
 
+inline DType accumulator_for(DType a, DType b = DType::float32) {
+  const auto is_wide = [](DType dtype) { return size_of(dtype) >= 4 && dtype != DType::float32; };
+  return is_wide(a) || is_wide(b) ? DType::float64 : DType::float32;
+}
+
 // Collects and checks the operands of one row operation, brings them into canonical form, and runs it.
 // The views that it reads must outlive it.
 class RowCall {
@@ -21,6 +26,8 @@ class RowCall {
   [[nodiscard]] Device device() const { return lead_.device(); }
   [[nodiscard]] const Dims& shape() const { return lead_.shape(); }
   [[nodiscard]] DType accumulator() const { return problem_.accumulator; }
+  // Makes the accumulator float64 if float32 cannot hold values of this dtype.
+  void widen_for(DType dtype) { problem_.accumulator = accumulator_for(problem_.accumulator, dtype); }
   [[nodiscard]] bool reduces(int axis) const { return (reduced_ >> axis & 1U) != 0; }
   // The shape with the axes removed, or kept with size 1.
   [[nodiscard]] Dims row_shape(bool keepdims = false) const;
@@ -82,9 +89,5 @@ class RowCall {
 };
 
 inline Buffer buffer_of(const View& view) { return {view.data(), view.dtype()}; }
-
-inline DType accumulator_for(DType a, DType b = DType::float32) {
-  return a == DType::float64 || b == DType::float64 ? DType::float64 : DType::float32;
-}
 
 }  // namespace sumexp

@@ -26,7 +26,7 @@ void check_integer(const View& view, const char* role) {
 template <class T, class Check>
 void check_values(const View& view, Check check) {
   if (view.device().is_cuda()) return;
-  Dims shape = view.shape();
+  Dims shape = without_repeats(view, view.rank()).shape();
   Dims strides = view.strides();
   sort_and_merge(shape, std::array{&strides});
   visit(view.dtype(), [&]<class Stored>(Stored) {
@@ -76,6 +76,7 @@ void read_causal(RowCall& call) {
 
 void read_scaling(RowCall& call, const Numbers& temperature, const std::optional<double>& softcap) {
   if (const View* array = temperature.array()) {
+    if (array->dtype() == DType::float64) call.widen_for(DType::float64);
     call.read_rows(kTemperature, call.floating(*array), "temperature");
     check_values<double>(*array, [](double value) { check_positive(value, "temperature"); });
   } else {
@@ -92,6 +93,7 @@ void read_scores(RowCall& call, const SoftmaxOptions& options) {
   read_scaling(call, options.temperature, options.softcap);
   if (options.bias) {
     if (options.bias->dtype() == DType::boolean) fail(ErrorKind::type, "bias is bool: pass it as mask= to hide places");
+    call.widen_for(options.bias->dtype());
     call.read_places(kBias, call.floating(*options.bias), "bias");
     call.settings().biased = true;
   }

@@ -64,11 +64,13 @@ Tensor backward(const Function& function, const View& grad, const Saved& saved, 
     const DType dtype = result_dtype(y, options);
     RowCall call(function.op, y, options.axis, accumulator_for(y.dtype(), dtype), context);
     call.settings().sign = function.sign;
+    call.widen_for(grad.dtype());
     call.read_places(kFirst, y, "y");
     call.read_places(kSecond, grad, "grad");
     if (options.softcap) {
       if (!saved.x) fail(ErrorKind::value, "x is needed with softcap");
       check_same_shape(*saved.x, y.shape(), "x");
+      call.widen_for(saved.x->dtype());
       call.read_places(kScores, call.floating(*saved.x), "x");
     }
     read_scores(call, options);

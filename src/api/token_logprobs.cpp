@@ -20,8 +20,8 @@ TokenLogprobs token_logprobs(const View& logits, const View& target, const Logpr
   return named("token_logprobs", [&] {
     LogprobCall call(logits, target, options, context);
     call.read_shard_states();
-    TokenLogprobs result{call.write_rows(kResult, call.accumulator()), {}};
-    if (options.return_entropy) result.entropy = call.write_rows(kSecondResult, call.accumulator());
+    TokenLogprobs result{call.write_rows(kResult, call.result_dtype()), {}};
+    if (options.return_entropy) result.entropy = call.write_rows(kSecondResult, call.result_dtype());
     call.run();
     return result;
   });

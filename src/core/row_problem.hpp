@@ -80,7 +80,8 @@ struct RowSettings {
   // Upstream gradients, 1 if absent, are multiplied by `factor` and divided by the scalar at `divisor`.
   double factor = 1;
   Buffer divisor;
-  bool skip_if_unit_upstream = false;  // kUpstream is one scalar; if it is unit_upstream, the call does nothing
+  // kUpstream is one scalar. If it equals kSecondUpstream, or without that unit_upstream, the call does nothing.
+  bool skip_if_unit_upstream = false;
   double unit_upstream = 1;
   bool gradient_of_first = false;  // for KL: emit the gradient in q, not in p
 };

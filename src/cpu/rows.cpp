@@ -13,15 +13,17 @@ void explain(const RowProblem& problem, const Tiling& tiling, std::string& text)
   text += "cpu " + std::string(name_of(active_target())) + ": " + describe(problem, tiling) + "\n";
 }
 
+bool has_unit_upstream(const RowProblem& problem) {
+  const auto scalar = [&](Slot slot) { return load_as<double>(problem[slot].data, problem[slot].dtype, 0); };
+  return scalar(kUpstream) == (problem[kSecondUpstream] ? scalar(kSecondUpstream) : problem.settings.unit_upstream);
+}
+
 }  // namespace
 
 void run_rows(const RowProblem& problem, const Context& context) {
   const Tiling tiling = tile_rows(problem, SUMEXP_FOR_TARGET(vector_unit)(), context.hints);
   if (context.explanation != nullptr) return explain(problem, tiling, *context.explanation);
-  const RowOperand& upstream = problem[kUpstream];
-  if (problem.settings.skip_if_unit_upstream &&
-      load_as<double>(upstream.data, upstream.dtype, 0) == problem.settings.unit_upstream)
-    return;
+  if (problem.settings.skip_if_unit_upstream && has_unit_upstream(problem)) return;
   SUMEXP_FOR_TARGET(run_tiles)(problem, tiling);
 }
 

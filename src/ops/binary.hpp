@@ -11,6 +11,7 @@
 namespace sumexp::ops {
 
 constexpr bool is_arithmetic(BinaryOp op) { return op <= BinaryOp::divide; }
+constexpr bool is_division(BinaryOp op) { return op == BinaryOp::divide || op == BinaryOp::divide_or_zero; }
 constexpr bool is_comparison(BinaryOp op) { return op >= BinaryOp::less; }
 
 // Whether arrays of T can be inputs to arithmetic in C.
@@ -47,13 +48,24 @@ __host__ __device__
   }
 }
 
-// V may be a CPU vector too.
+// In the next two, V may be a CPU vector too.
+template <class V>
+SUMEXP_INLINE V unless_zero(V tested, V otherwise) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return tested == 0 ? 0 : otherwise;
+  } else {
+    return select(tested == V(0.0F), V(0.0F), otherwise);
+  }
+}
+
 template <BinaryOp kOp, class V>
 SUMEXP_INLINE V arithmetic(V a, V b) {
   if constexpr (kOp == BinaryOp::add) return a + b;
   if constexpr (kOp == BinaryOp::subtract) return a - b;
   if constexpr (kOp == BinaryOp::multiply) return a * b;
   if constexpr (kOp == BinaryOp::divide) return a / b;
+  if constexpr (kOp == BinaryOp::multiply_or_zero) return unless_zero(a, unless_zero(b, a * b));
+  if constexpr (kOp == BinaryOp::divide_or_zero) return unless_zero(a, a / b);
 }
 
 template <BinaryOp kOp, class C>
@@ -77,6 +89,7 @@ SUMEXP_INLINE void visit_binary(BinaryOp op, Visitor&& visitor) {
     case BinaryOp::add: return visitor.template operator()<BinaryOp::add>();
     case BinaryOp::subtract: return visitor.template operator()<BinaryOp::subtract>();
     case BinaryOp::multiply: return visitor.template operator()<BinaryOp::multiply>();
+    case BinaryOp::multiply_or_zero: return visitor.template operator()<BinaryOp::multiply_or_zero>();
     case BinaryOp::power: return visitor.template operator()<BinaryOp::power>();
     case BinaryOp::maximum: return visitor.template operator()<BinaryOp::maximum>();
     case BinaryOp::minimum: return visitor.template operator()<BinaryOp::minimum>();
@@ -85,7 +98,10 @@ SUMEXP_INLINE void visit_binary(BinaryOp op, Visitor&& visitor) {
     case BinaryOp::equal: return visitor.template operator()<BinaryOp::equal>();
     case BinaryOp::not_equal: return visitor.template operator()<BinaryOp::not_equal>();
     default:
-      if constexpr (std::is_floating_point_v<C>) visitor.template operator()<BinaryOp::divide>();
+      if constexpr (std::is_floating_point_v<C>) {
+        if (op == BinaryOp::divide) return visitor.template operator()<BinaryOp::divide>();
+        visitor.template operator()<BinaryOp::divide_or_zero>();
+      }
   }
 }
 

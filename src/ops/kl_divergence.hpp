@@ -21,6 +21,8 @@ struct KlDivergence : RowOpDefaults {
     V p_factor;
     V q_factor;
     V cross_factor;
+    V at_both_peaks;  // the whole gradient there, where p and q would cancel
+    V upstream;
   };
 
   // weight * (p_gap - q_gap). It is 0 where p is, and otherwise +inf where q is 0, even if the weight underflowed.
@@ -64,13 +66,18 @@ struct KlDivergence : RowOpDefaults {
     return {{select(divergence < zero, zero, divergence)},
             -select(of_q, constant<V>(1), mean) * p_inverse * factor,
             select(of_q, q_inverse * factor, zero),
-            select(of_q, zero, inputs.scaling.scale * p_inverse * factor)};
+            select(of_q, zero, inputs.scaling.scale * p_inverse * factor),
+            -select(of_q, excess * q_inverse, mean) * p_inverse * factor,
+            inputs.upstream};
   }
 
   template <class V>
   SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
     const V cross = times_or_zero(row.cross_factor, cross_of(place.weight[0], place.gap[0], place.gap[1]));
-    return fma(place.weight[0], row.p_factor, fma(place.weight[1], row.q_factor, cross));
+    const V zero = constant<V>(0);
+    const V gradient = select(place.gap[0] == zero && place.gap[1] == zero, row.at_both_peaks,
+                              fma(place.weight[0], row.p_factor, fma(place.weight[1], row.q_factor, cross)));
+    return select(row.upstream == zero, zero, gradient);
   }
 };
 

@@ -20,12 +20,12 @@ struct LogSumExp : LogTotalOp {
                                      const Constants<V>& constants) {
     const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
     return {{fma(state.peaks()[0], inputs.scaling.scale, SplitTotal::log(state.sums()))},
-            times_or_zero(inverse, inputs.upstream * inputs.scaling.slope())};
+            times_or_zero(inputs.upstream, times_or_zero(inverse, inputs.upstream * inputs.scaling.slope()))};
   }
 
   template <class V>
   SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
-    return place.weight[0] * row.factor * place.cap_slope;
+    return times_or_zero(row.factor, place.weight[0]) * place.cap_slope;
   }
 };
 

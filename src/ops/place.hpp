@@ -20,11 +20,11 @@ struct Place {
   V weight[2] = {key, key};
 };
 
-// Infinities bypass the cap, so that a banned token stays banned.
+// Infinities bypass the cap, so that a banned token stays banned. So does NaN, which keeps the slope finite.
 template <class V>
 SUMEXP_INLINE void cap(Place<V>& place, const Constants<V>& constants) {
   const V squashed = tanh(place.key * constants.inverse_softcap);
-  const Mask<V> bypasses = abs(place.key) == constant<V>(kInfinity);
+  const Mask<V> bypasses = !(abs(place.key) < constant<V>(kInfinity));
   place.cap_slope = select(bypasses, constant<V>(1), fma(-squashed, squashed, constant<V>(1)));
   place.key = select(bypasses, place.key, squashed * constants.softcap);
 }

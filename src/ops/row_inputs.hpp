@@ -124,7 +124,7 @@ SUMEXP_INLINE RowInputs<T> read_inputs(const Row& row, const RowExtent& extent, 
     if (target < 0 || target >= settings.classes) inputs.scaling.gain = static_cast<T>(kNaN);
     inputs.target_weight = class_weight_of<T>(target, settings);
   }
-  if (row.has(kUpstream)) inputs.upstream *= row.template load<T>(kUpstream);
+  if (row.has(kUpstream)) inputs.upstream = times_or_zero(row.template load<T>(kUpstream), inputs.upstream);
   if (row.has(kSecondUpstream)) inputs.second_upstream = row.template load<T>(kSecondUpstream);
   return inputs;
 }

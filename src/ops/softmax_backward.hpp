@@ -24,7 +24,7 @@ struct SoftmaxBackward : BackwardOp {
 
   template <class V>
   SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, const Constants<V>& /*constants*/) {
-    sums[0] = select(place.hidden, sums[0], fma(place.first, place.second, sums[0]));
+    sums[0] = select(place.hidden || place.second == constant<V>(0), sums[0], fma(place.first, place.second, sums[0]));
   }
 
   template <class V>
@@ -35,7 +35,8 @@ struct SoftmaxBackward : BackwardOp {
 
   template <class V>
   SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
-    return place.first * (place.second - row.sum) * row.slope * place.cap_slope;
+    const V centred = place.second - row.sum;
+    return select(centred == constant<V>(0), centred, place.first * centred * row.slope * place.cap_slope);
   }
 };
 
@@ -57,8 +58,14 @@ struct LogSoftmaxBackward : BackwardOp {
 
   template <class V>
   SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
-    const V probability = exp2(place.first * constant<V>(kLog2E));
-    return fma(-probability, row.sum, place.second) * row.slope * place.cap_slope;
+    // Near 1, a probability is taken as 1 plus a series in its logarithm, which rounding to 1 would lose.
+    constexpr double kSeriesReach = sizeof(Scalar<V>) == sizeof(float) ? 0x1p-7 : 0x1p-17;
+    const V log = place.first;
+    const Mask<V> is_near_one = abs(log) < constant<V>(kSeriesReach);
+    const V series = log * fma(log, fma(log, constant<V>(1.0 / 6), constant<V>(0.5)), constant<V>(1));
+    const V probability = select(is_near_one, series, exp2(log * constant<V>(kLog2E)));
+    const V own = select(is_near_one, place.second - row.sum, place.second);
+    return select(row.sum == constant<V>(0), own, fma(-probability, row.sum, own)) * row.slope * place.cap_slope;
   }
 };
 

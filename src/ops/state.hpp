@@ -10,6 +10,8 @@
 //   finish(state, inputs, constants) -> Row    Row::results[kResults] go to kResult and kSecondResult
 //   emit(row, place, constants) -> V           the value for kOut
 //
+// An operation that emits a gradient gives zeros where the upstream gradient is zero, whatever the row holds.
+//
 // A strategy may take a whole row's peaks and then fold, or raise them as it goes. To stay accurate it folds at most
 // a few dozen places into one running sum, and adds such sums pairwise.
 namespace sumexp::ops {

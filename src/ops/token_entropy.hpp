@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/target_gradient.hpp"
 #include "ops/total.hpp"
 
 namespace sumexp::ops {
@@ -17,7 +18,7 @@ struct TokenEntropy : RowOpDefaults {
     V results[kResults];
     V weight_factor;
     V moment_factor;
-    V target_factor;
+    TargetGradient<V> target;
   };
 
   // So that a zero weight times the gap is 0.
@@ -46,18 +47,21 @@ struct TokenEntropy : RowOpDefaults {
     const V log_total = SplitTotal::normalizing_log(state.sums(), constants);
     const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
     const V mean_gap = state.sums()[kMoment] * inverse * scale;
-    const V slope = inputs.scaling.slope();
-    return {{fma(state.sums()[kSums - 1] - state.peaks()[0], scale, -log_total), log_total - mean_gap},
-            fma(inputs.second_upstream, mean_gap, -inputs.upstream) * inverse * slope,
-            -inputs.second_upstream * scale * inverse * slope,
-            inputs.upstream * slope};
+    const V gap = state.sums()[kSums - 1] - state.peaks()[0];
+    const V factor = inverse * inputs.scaling.slope();
+    const V through_mean = times_or_zero(inputs.second_upstream, mean_gap);
+    const V at_peak = through_mean + times_or_zero(inputs.upstream, SplitTotal::others(state.sums()));
+    return {{fma(gap, scale, -log_total), log_total - mean_gap},
+            times_or_zero(through_mean - inputs.upstream, factor),
+            times_or_zero(inputs.second_upstream, -scale * factor),
+            {gap, times_or_zero(inputs.upstream, inputs.scaling.slope()), times_or_zero(at_peak, factor)}};
   }
 
   template <class V>
   SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
-    const V spread =
-        fma(place.weight[0] * finite(place.gap[0]), row.moment_factor, place.weight[0] * row.weight_factor);
-    return select(place.is_target, spread + row.target_factor, spread) * place.cap_slope;
+    const V spread = times_or_zero(row.moment_factor, place.weight[0] * finite(place.gap[0])) +
+                     times_or_zero(row.weight_factor, place.weight[0]);
+    return row.target.join(spread, place) * place.cap_slope;
   }
 };
 

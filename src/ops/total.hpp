@@ -40,9 +40,15 @@ struct SplitTotal {
     return sums[0] + sums[1];
   }
 
+  // The total without one place at the peak. It gives that place's 1 - probability with no cancellation.
+  template <class V>
+  SUMEXP_INLINE static V others(const V* sums) {
+    return (sums[0] - constant<V>(1)) + sums[1];
+  }
+
   template <class V>
   SUMEXP_INLINE static V log(const V* sums) {
-    return log1p((sums[0] - constant<V>(1)) + sums[1]);
+    return log1p(others(sums));
   }
 
   // What turns gaps into log-probabilities.

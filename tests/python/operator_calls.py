@@ -12,3 +12,12 @@ class OperatorCalls(TorchDispatchMode):
         if func.namespace == "sumexp":
             self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
+
+
+def runs_on_sumexp(result):
+    """Whether the autograd graph behind a result has one of sumexp's nodes."""
+    nodes, seen = [result.grad_fn], set()
+    while nodes and not nodes[-1].name().startswith("Sumexp"):
+        seen.add(node := nodes.pop())
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in seen]
+    return bool(nodes)

@@ -99,6 +99,15 @@ def check_bad_input(own):
             sx.cross_entropy(torch.zeros(RANK + 1, 4), torch.zeros(RANK + 1, dtype=torch.long), **shared)
         with pytest.raises(ValueError, match="must have the same targets"):
             sx.linear_cross_entropy(hidden, weight[own], torch.full_like(target, RANK), **shared)
+        target[-1, -1], target[0, :2] = 0, torch.tensor([-100, 5])
+        with pytest.raises(ValueError, match="must have the same targets"):
+            sx.linear_cross_entropy(hidden, weight[own], target.roll(RANK), **shared)
+        mine = hidden.detach().clone()
+        mine[0, 0] = RANK  # an ignored token's state does not matter, and nor does rounding
+        sx.linear_cross_entropy(mine * (1 + RANK * 1e-9), weight[own], target, **shared)
+        mine[0, 1] = mine[0, 1].roll(RANK)
+        with pytest.raises(ValueError, match="must have the same hidden states"):
+            sx.linear_cross_entropy(mine, weight[own], target, **shared)
 
 
 def check_dtensor(mesh, name, options):

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -32,44 +31,6 @@ def test_a_batch_of_upstream_gradients(name, device):
     case = build(name, device)
     jacobian = torch.autograd.functional.jacobian
     assert_close(jacobian(case.function, case.inputs, vectorize=True), jacobian(case.function, case.inputs))
-
-
-def logits_and_target(device, dtype=torch.float32, shape=(64, 300)):
-    logits = torch.randn(shape, device=device).to(dtype).requires_grad_()
-    return logits, torch.randint(shape[1], shape[:1], device=device)
-
-
-def exact_gradient(logits, target):
-    wide = logits.detach().double().requires_grad_()
-    return torch.autograd.grad(F.cross_entropy(wide, target), wide)[0]
-
-
-@pytest.mark.parametrize("shape", [(64, 300), (600, 30000)])
-def test_cross_entropy_under_a_run_of_upstream_gradients(device, shape):
-    logits, target = logits_and_target(device, shape=shape)
-    exact = exact_gradient(logits, target)
-    for scale in (1, 0.1, 0.1, 0.1, 1, 0, 0, 0, -2):
-        (gradient,) = torch.autograd.grad(sumexp.cross_entropy(logits, target) * scale, logits)
-        assert_close(gradient.double(), exact * scale, rtol=1e-5, atol=1e-12)
-
-
-def test_cross_entropy_backward_twice_after_its_gradient_was_changed(device):
-    logits, target = logits_and_target(device)
-    before = logits.detach().clone()
-    loss = sumexp.cross_entropy(logits, target)
-    loss.backward(retain_graph=True)
-    logits.grad.mul_(2)
-    loss.backward()
-    assert_close(logits.grad, 3 * exact_gradient(logits, target).float())
-    assert torch.equal(logits, before)
-
-
-def test_float16_loss_scaling_rounds_once(device):
-    logits, target = logits_and_target(device, torch.float16, (2048, 17000))
-    exact = exact_gradient(logits, target) * 65536
-    for _ in range(3):  # by the third, the forward pass foresees the scale
-        (gradient,) = torch.autograd.grad(sumexp.cross_entropy(logits, target) * 65536, logits)
-        assert_close(gradient.double(), exact, rtol=2**-10, atol=2**-24)
 
 
 @pytest.mark.parametrize("function", [sumexp.softmax, sumexp.log_softmax, sumexp.softmin, sumexp.logsumexp])

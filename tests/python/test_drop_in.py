@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import sumexp
 import sumexp.torch
+from operator_calls import runs_on_sumexp
 
 
 def classes(x):
@@ -38,13 +39,6 @@ every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 def image(device, dtype=torch.float32):
     return torch.randn(2, 5, 3, 4, device=device).to(dtype).requires_grad_()
-
-
-def runs_on_sumexp(result):
-    nodes = [result.grad_fn]
-    while nodes and not nodes[-1].name().startswith("Sumexp"):
-        nodes += [node for node, _ in nodes.pop().next_functions if node is not None]
-    return bool(nodes)
 
 
 @every_call

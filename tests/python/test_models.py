@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
@@ -36,12 +37,14 @@ def tokenize(name, texts, weights, device):
     )
 
 
-def with_and_without(step, expected_operators):
+def accelerated_and_exact(model, step, expected_operators):
+    """The reference is float64, since PyTorch's float32 is less accurate than ours on some processors."""
     with sumexp.torch.accelerate():
         with OperatorCalls() as seen:
             step()
         accelerated = step()
     assert {operator.name() for operator, _ in seen.calls} == {f"sumexp::{name}" for name in expected_operators}
+    model.double()
     return accelerated, step()
 
 
@@ -51,14 +54,15 @@ def test_distilgpt2_perplexity_and_training_step(weights, device):
     tokens = tokenize(name, [TEXT], weights, device)["input_ids"]
 
     def step():
-        loss = model(tokens, labels=tokens).loss
+        logits = model(tokens).logits  # the model's own loss would narrow float64
+        loss = F.cross_entropy(logits[0, :-1], tokens[0, 1:])
         return math.exp(loss.item()), torch.autograd.grad(loss, list(model.parameters()))
 
     operators = ["softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward"]
-    (perplexity, gradients), (expected_perplexity, expected_gradients) = with_and_without(step, operators)
+    (perplexity, gradients), (expected_perplexity, expected_gradients) = accelerated_and_exact(model, step, operators)
     assert perplexity == pytest.approx(expected_perplexity, rel=1e-4)
     for gradient, expected in zip(gradients, expected_gradients, strict=True):
-        assert (gradient - expected).norm() <= 1e-3 * expected.norm()
+        assert (gradient - expected).norm() <= 2e-4 * expected.norm()
 
 
 @torch.no_grad()
@@ -67,7 +71,8 @@ def test_bert_with_padding(weights, device):
     model = load(transformers.AutoModel, name, transformers.BertConfig(num_hidden_layers=2), weights, device)
     batch = tokenize(name, [TEXT, "It rained."], weights, device)
     assert not batch["attention_mask"].all()
-    assert_close(*with_and_without(lambda: model(**batch).last_hidden_state, ["softmax"]), rtol=1e-4, atol=1e-4)
+    got, exact = accelerated_and_exact(model, lambda: model(**batch).last_hidden_state, ["softmax"])
+    assert_close(got.double(), exact, rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()
@@ -75,4 +80,5 @@ def test_vit(weights, device):
     name, config = "google/vit-base-patch16-224", transformers.ViTConfig(num_hidden_layers=2)
     model = load(transformers.AutoModelForImageClassification, name, config, weights, device)
     pixels = torch.rand(1, 3, 224, 224, device=device) * 2 - 1
-    assert_close(*with_and_without(lambda: model(pixels).logits, ["softmax"]), rtol=1e-4, atol=1e-4)
+    got, exact = accelerated_and_exact(model, lambda: model(pixels.to(model.dtype)).logits, ["softmax"])
+    assert_close(got.double(), exact, rtol=1e-4, atol=1e-4)

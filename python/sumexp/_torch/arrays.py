@@ -11,7 +11,6 @@ from torch import Tensor
 import sumexp as sx
 from sumexp import _core
 from sumexp._call import call
-from sumexp._inputs import dtype_name
 from sumexp._torch.backward import BackwardOf
 from sumexp._torch.layout import empty_ordered, empty_places
 from sumexp._torch.operation import Arguments, Operation, Role
@@ -85,7 +84,7 @@ class AsType(Copy):
         return empty_places(a.x, a.dtype)
 
     def composed(self, a: Arguments) -> Any:
-        return a.x.to(getattr(torch, dtype_name(a.dtype)), copy=True)
+        return a.x.to(a.dtype, copy=True)
 
 
 class SumTo(Copy):
@@ -98,6 +97,22 @@ class SumTo(Copy):
     def composed(self, a: Arguments) -> Any:
         return a.x.sum_to_size(_as_shape(a.shape)).clone()
 
+
+def multiply_or_zero(a: Any, b: Any) -> Any:
+    """The chain rule's product: a factor of 0 gives 0, even against an infinity or NaN."""
+    return call("multiply_or_zero", a, b, None)
+
+
+def _divide_or_zero(a: Any, b: Any) -> Any:
+    return call("divide_or_zero", a, b, None)
+
+
+_COMPOSED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "power": torch.pow,
+    "equal": torch.eq,
+    "multiply_or_zero": lambda a, b: a.where(a.isfinite() | (b != 0), 0) * b.where(b.isfinite() | (a != 0), 0),
+    "divide_or_zero": lambda a, b: a / b.where((a != 0) | (b.abs() > 0), 1),
+}
 
 Slope = Callable[[Tensor, Any, Any], Tensor]
 """From the upstream gradient and both operands to an operand's gradient, before it is summed back."""
@@ -118,12 +133,12 @@ class Binary(Operation):
         return empty_ordered(_placed(tensors), shape, like, result_dtype(self.name, *a))
 
     def composed(self, a: Arguments) -> Any:
-        common = result_dtype(self.name if self.slopes["a"] else "maximum", *a)
-        lead = _placed([x for x in a if isinstance(x, Tensor)])
-        operands = (
-            x.to(lead.device, common) if isinstance(x, Tensor) else lead.new_full((), x, dtype=common) for x in a
-        )
-        return getattr(torch, {"power": "pow", "equal": "eq"}.get(self.name, self.name))(*operands)
+        common, lead = self.dtype_of_number(a), _placed([x for x in a if isinstance(x, Tensor)])
+        operands = (x.to(common) if isinstance(x, Tensor) else lead.new_full((), x, dtype=common) for x in a)
+        return (_COMPOSED.get(self.name) or getattr(torch, self.name))(*(x.to(lead.device) for x in operands))
+
+    def dtype_of_number(self, a: Arguments) -> torch.dtype:
+        return result_dtype(self.name if self.slopes["a"] else "maximum", *a)
 
     def unused_by_gradients(self, a: Arguments, needed: Collection[str]) -> Collection[str]:
         tensors = [name for name in "ab" if isinstance(getattr(a, name), Tensor)]
@@ -143,8 +158,8 @@ def _placed(tensors: Sequence[Tensor]) -> Tensor:
 
 def _where_larger(grad: Tensor, first: Any, second: Any) -> Any:
     """Ties share the gradient, as in PyTorch."""
-    half = sx.multiply(grad, 0.5)
-    return sx.add(sx.multiply(half, sx.greater(first, second)), sx.multiply(half, sx.greater_equal(first, second)))
+    twice_the_share = sx.add(sx.astype(sx.greater(first, second), grad.dtype), sx.greater_equal(first, second))
+    return multiply_or_zero(grad, sx.multiply(twice_the_share, 0.5))
 
 
 def _in_base(grad: Tensor, base: Tensor, exponent: Any) -> Any:
@@ -154,7 +169,18 @@ def _in_base(grad: Tensor, base: Tensor, exponent: Any) -> Any:
         lower = sx.subtract(exponent, sx.not_equal(exponent, 0))
     else:
         lower = exponent - (exponent != 0)
-    return sx.multiply(grad, sx.multiply(sx.power(base, lower), exponent))
+    return multiply_or_zero(grad, sx.multiply(sx.power(base, lower), exponent))
+
+
+def _in_exponent(grad: Tensor, base: Any, exponent: Tensor) -> Any:
+    """It is 0 at a base of 0, as in PyTorch."""
+    wide = base.to(grad.dtype) if isinstance(base, Tensor) else grad.new_full((), base)
+    log = torch.where((wide == 0) & (exponent >= 0), 1, wide).log()
+    return multiply_or_zero(grad, sx.multiply(sx.power(base, exponent), log))
+
+
+def _in_divisor(grad: Tensor, dividend: Any, divisor: Tensor) -> Any:
+    return multiply_or_zero(sx.multiply(grad, -1), sx.divide(sx.divide(dividend, divisor), divisor))
 
 
 class Matmul(Operation):
@@ -192,13 +218,12 @@ OPERATIONS = [
     SumTo("sum_to", x=Role.ARRAY, shape=Role.INTS),
     Binary("add", lambda g, a, b: g, lambda g, a, b: g),
     Binary("subtract", lambda g, a, b: g, lambda g, a, b: sx.multiply(g, -1)),
-    Binary("multiply", lambda g, a, b: sx.multiply(g, b), lambda g, a, b: sx.multiply(g, a)),
-    Binary(
-        "divide",
-        lambda g, a, b: sx.divide(g, b),
-        lambda g, a, b: sx.multiply(sx.multiply(g, -1), sx.divide(sx.divide(a, b), b)),
+    *(
+        Binary(name, lambda g, a, b: multiply_or_zero(g, b), lambda g, a, b: multiply_or_zero(g, a))
+        for name in ("multiply", "multiply_or_zero")
     ),
-    Binary("power", _in_base),
+    *(Binary(name, lambda g, a, b: _divide_or_zero(g, b), _in_divisor) for name in ("divide", "divide_or_zero")),
+    Binary("power", _in_base, _in_exponent),
     Binary("maximum", _where_larger, lambda g, a, b: _where_larger(g, b, a)),
     Binary("minimum", lambda g, a, b: _where_larger(g, b, a), _where_larger),
     *(Binary(name) for name in ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")),

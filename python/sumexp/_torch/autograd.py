@@ -1,5 +1,6 @@
 """Saving for the backward pass, and running it, for any Operation."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from typing import Any
@@ -7,12 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sumexp._torch import formulas, private
 from sumexp._torch.batching import run_batched
-from sumexp._torch.operation import Arguments, Dropped, Operation, as_tuple
+from sumexp._torch.layout import reduced_dims
+from sumexp._torch.operation import Arguments, Dropped, Operation, Role, as_tuple
 
 
 def needed_by(ctx: Any, operation: Operation) -> list[str]:
     return list(compress(operation.parameters, ctx.needs_input_grad))
+
+
+def is_plain(grad: Tensor) -> bool:
+    """Whether a backward pass runs on real memory: it is not recorded, batched or traced."""
+    return (
+        type(grad) is Tensor
+        and not torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and private.has_storage(grad)
+        and not private.is_transforming()
+    )
 
 
 def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Collection[str]) -> None:
@@ -27,9 +41,7 @@ def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Coll
             places.append(i)
             tensors.append(values[i])
             values[i] = None
-    if operation.keeps_results:
-        tensors += as_tuple(result)
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *as_tuple(result)[operation.kept_results])
     ctx.kept = values, places, needed
 
 
@@ -44,10 +56,36 @@ def restore(ctx: Any, operation: Operation) -> tuple[Arguments, Sequence[Tensor]
 
 def backward(ctx: Any, operation: Operation, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     a, results, needed = restore(ctx, operation)
-    found = operation.backward(ctx, a, results, grads, needed)
+    return completed(operation, a, grads, needed, operation.backward(ctx, a, results, grads, needed))
+
+
+def completed(
+    operation: Operation, a: Arguments, grads: Sequence[Tensor], needed: Collection[str], found: dict[str, Tensor]
+) -> tuple[Tensor | None, ...]:
+    """A gradient or None for each parameter. Those that no kernel has `found` come from the composed form."""
     if len(found) < len(needed):
-        found |= composed_gradients(operation, a, grads, [name for name in needed if name not in found])
+        others = [name for name in needed if name not in found]
+        found |= composed_gradients(operation, _without_unused_nan(operation, a, grads), grads, others)
     return tuple(map(found.get, operation.parameters))
+
+
+def _without_unused_nan(operation: Operation, a: Arguments, grads: Sequence[Tensor]) -> Arguments:
+    """Makes rows finite where their result would be NaN and their upstream gradient is zero, so that theirs is too."""
+    if operation.lead is None or any(map(private.is_legacy_batched, grads)):
+        return a
+    lead = getattr(a, operation.lead)
+    dims = reduced_dims(operation.name, a.axis, lead.dim())
+    is_used = sum(
+        formulas.row_sum(grad != 0, dims) if grad.dim() == lead.dim() else formulas.per_row(grad != 0, dims)
+        for grad in grads
+    )
+
+    def mended(x: Any, role: Role) -> Any:
+        if role is not Role.ARRAY or not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < lead.dim():
+            return x
+        return x.masked_fill((is_used == 0) & ~((x < math.inf) & formulas.has_weight(x, dims)), 0)
+
+    return operation.arguments(map(mended, a, operation.parameters.values()))
 
 
 def composed_gradients(
@@ -60,7 +98,7 @@ def composed_gradients(
         return tuple(grad.expand_as(result) for grad, result in zip(grads, results, strict=False))
 
     inputs = {name: getattr(a, name) for name in names}
-    if torch._C._are_functorch_transforms_active():
+    if private.is_functorch_active():
         results, pull_back, *_ = torch.func.vjp(floating_results, inputs)
         return dict(pull_back(matching(results))[0])
     # torch.func refuses to run under saved-tensor hooks.
@@ -88,17 +126,15 @@ def _backward_of(operation: Operation) -> Callable[..., Any]:
 def eager_function(
     operation: Operation, forward: Callable[..., Any], backward: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """The cheapest way into eager autograd. What Function.apply adds to its base's is for torch.func alone."""
-    apply: Callable[..., Any] = super(
-        torch.autograd.Function, _function(operation, forward=forward, backward=backward)
-    ).apply
-    return apply
+    return private.base_apply(_function(operation, forward=forward, backward=backward))
 
 
-def recorded(operation: Operation) -> Callable[..., Any]:
+def recorded(operation: Operation, run: Callable[[Any, Arguments, Collection[str]], Any]) -> Callable[..., Any]:
+    """`run` has the signature of Operation.forward."""
+
     def forward(ctx: Any, *values: Any) -> Any:
         a, needed = operation.arguments(values), needed_by(ctx, operation)
-        result = operation.forward(ctx, a, needed)
+        result = run(ctx, a, needed)
         save(ctx, operation, a, result, needed)
         return result
 

@@ -1,9 +1,13 @@
-"""Pieces of the operations' composed forms. No NaN at a hidden place may reach a value or a derivative."""
+"""Pieces of the operations' composed forms.
+
+They keep the kernels' accuracy, in values and in derivatives, and no NaN at a hidden place reaches either.
+"""
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +19,15 @@ Dims = Sequence[int]
 
 def row_sum(values: Tensor, dims: Dims) -> Tensor:
     return values.sum(tuple(dims), keepdim=True) if dims else values
+
+
+def row_max(values: Tensor, dims: Dims) -> Tensor:
+    """With no derivative. An empty row gives -inf."""
+    if not dims:
+        return values.detach()
+    if any(values.shape[dim] == 0 for dim in dims):
+        return row_sum(values.detach(), dims) - math.inf
+    return values.detach().amax(tuple(dims), keepdim=True)
 
 
 def per_row(numbers: Any, dims: Dims) -> Any:
@@ -32,31 +45,60 @@ def visible(x: Tensor, a: Arguments, dims: Dims) -> Tensor | None:
     """The places that `bias`, `mask`, `lengths` and `causal` keep. None if there are none of those."""
     keeps = []
     if a.bias is not None:
-        keeps.append(torch.as_tensor(a.bias != -math.inf, device=x.device))
+        keeps.append(a.bias != -math.inf)
     if a.mask is not None:
-        keeps.append(torch.as_tensor(a.mask != 0, device=x.device))
+        keeps.append(a.mask != 0)
     if a.lengths is not None:
         keeps.append(positions(x, dims[0]) < per_row(a.lengths, dims))
     if a.causal:
         keeps.append(positions(x, x.dim() - 1) <= positions(x, x.dim() - 2) + (x.shape[-1] - x.shape[-2]))
-    return functools.reduce(torch.logical_and, keeps) if keeps else None
+    return functools.reduce(operator.and_, keeps, x.new_ones((), dtype=torch.bool)) if keeps else None
 
 
 def kept(keep: Tensor | None, values: Tensor, otherwise: float = 0.0) -> Tensor:
     return values if keep is None else torch.where(keep, values, otherwise)
 
 
-def scaled(x: Tensor, temperature: Any, softcap: float | None, dims: Dims) -> Tensor:
+def inverse_temperature(temperature: Any, dims: Dims, dtype: torch.dtype) -> Any:
+    """It stays finite when doubled. A bad temperature in an array gives NaN, as in the GPU's kernels."""
+    highest = torch.finfo(dtype).max / 2
+    if not isinstance(temperature, Tensor):
+        return torch.sym_min(1 / temperature, highest)
+    poison = torch.where((temperature > 0) & temperature.isfinite(), 1, math.nan)
+    return per_row((poison / temperature.to(dtype)).clamp(max=highest).to(dtype), dims)
+
+
+class Scores(NamedTuple):
+    """Each score is `relative + offset`. Apart, a large offset costs the differences within a row no accuracy."""
+
+    relative: Tensor  # -inf at hidden places
+    offset: Tensor  # one a row
+    ranks: Tensor  # in the order of the scores, with no ties that rounding made
+
+
+def scores(
+    x: Tensor, dims: Dims, keep: Tensor | None, temperature: Any, softcap: Any = None, bias: Any = None
+) -> Scores:
+    x = kept(keep, x)
     infinite = x.isinf()
-    finite = x.masked_fill(infinite, 0)
+    capped = x.masked_fill(infinite, 0)
     if softcap is not None:
-        finite = softcap * torch.tanh(finite / softcap)
-    return torch.where(infinite, x, (finite / per_row(temperature, dims)).to(x.dtype))
+        capped = softcap * torch.tanh(capped / softcap)
+    inverse = inverse_temperature(temperature, dims, x.dtype)
+    fixed = inverse.detach() if isinstance(inverse, Tensor) else inverse
 
+    def with_infinities(values: Tensor) -> Tensor:
+        return kept(keep, values + torch.where(infinite, x.detach(), 0), -math.inf)
 
-def scores(x: Tensor, a: Arguments, dims: Dims, keep: Tensor | None) -> Tensor:
-    result = scaled(kept(keep, x), a.temperature, a.softcap, dims)
-    return kept(keep, result if a.bias is None else (result + a.bias).to(x.dtype), -math.inf)
+    ranked = capped if bias is None else (capped * fixed + bias).to(x.dtype)
+    ranks = with_infinities(ranked)
+    pivot = row_max(kept(ranks == row_max(ranks, dims), capped, -math.inf), dims).nan_to_num(0, 0, 0)
+    half_gaps = capped / 2 - pivot / 2  # a whole one may overflow
+    if bias is None:
+        return Scores(with_infinities(half_gaps * (2 * inverse)), pivot * inverse, ranks)
+    # A bias may cancel a large x, so the values are not shifted. Their derivative in the temperature still is.
+    drift = inverse - fixed
+    return Scores(with_infinities(ranked + half_gaps * (2 * drift)), pivot * drift, ranks)
 
 
 def has_weight(logs: Tensor, dims: Dims) -> Tensor:
@@ -64,15 +106,35 @@ def has_weight(logs: Tensor, dims: Dims) -> Tensor:
     return row_sum(logs != -math.inf, dims) != 0
 
 
-def logsumexp(scores: Tensor, dims: Dims) -> Tensor:
-    return scores.logsumexp(tuple(dims), keepdim=True) if dims else scores
+def _around_peak(values: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Tensor]:
+    """A row's peak, each value less that, and the logsumexp of those gaps.
+
+    A lone peak is left out of the sum, and its derivative comes from the other places'. So neither cancels against 1.
+    """
+    level = row_max(values, dims).nan_to_num(0, 0, 0)
+    shifted = values - level
+    has_lone_peak = row_sum(shifted == 0, dims) == 1
+    is_peak = has_lone_peak & (shifted == 0)
+    peak = row_sum(kept(is_peak, shifted), dims)
+    gaps = kept(~is_peak, shifted - peak)
+    others = row_sum(kept(~is_peak, gaps.exp()), dims)
+    return level + peak, gaps, torch.where(has_lone_peak, others, others - 1).log1p()
 
 
-def log_softmax(scores: Tensor, dims: Dims) -> Tensor:
-    shifted = scores - logsumexp(scores.detach(), dims)  # a single rounded logsumexp loses too much of large scores
-    return shifted - logsumexp(shifted, dims)
+def logsumexp(row: Scores, dims: Dims) -> Tensor:
+    """A row that is all -inf, or has +inf, gives that with a derivative of 0."""
+    highest = row_max(row.relative, dims)
+    is_finite = ~highest.isinf()
+    peak, _, log_total = _around_peak(kept(is_finite, row.relative), dims)
+    return torch.where(is_finite, row.offset + peak + log_total, highest)
+
+
+def log_softmax(values: Tensor, dims: Dims) -> Tensor:
+    _, gaps, log_total = _around_peak(values, dims)
+    return gaps - (log_total + 0 * log_total.detach())  # a row with +inf is NaN throughout
 
 
 def times_log(weights: Tensor, logs: Tensor) -> Tensor:
-    """The product, but 0 where a weight of 0 meets an infinity."""
-    return weights * logs.masked_fill((weights == 0) & ~logs.isfinite(), 0)
+    """The product, but 0 where a weight of 0 meets an infinity. There the weight has no derivative, finite or not."""
+    is_infinite = ~logs.isfinite()
+    return torch.where(is_infinite, weights.detach(), weights) * logs.masked_fill((weights == 0) & is_infinite, 0)

@@ -18,8 +18,10 @@ def reduced_dims(name: str, axis: Any, rank: int) -> list[int]:
     return [each % rank for each in axes if rank > 0]
 
 
-def accumulator(*tensors: Tensor) -> torch.dtype:
-    is_wide = any(tensor.dtype == torch.float64 or not tensor.is_floating_point() for tensor in tensors)
+def accumulator(*operands: Any) -> torch.dtype:
+    """What holds the values of all these tensors and dtypes. Anything else has no say."""
+    dtypes = (getattr(each, "dtype", each) for each in operands)
+    is_wide = any(isinstance(each, torch.dtype) and each.itemsize >= 4 and each != torch.float32 for each in dtypes)
     return torch.float64 if is_wide else torch.float32
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sumexp import _core
 from sumexp._call import call
-from sumexp._torch import losses, upstream
-from sumexp._torch.autograd import composed_gradients
+from sumexp._torch import losses, private
+from sumexp._torch.autograd import composed_gradients, is_plain
+from sumexp._torch.early_gradient import capture_of, runs_once
 from sumexp._torch.operation import Arguments, Operation, Role, as_tuple
 
 OPERANDS = ("hidden", "weight", "bias")
@@ -26,6 +27,8 @@ def autocast_dtype(hidden: Tensor) -> torch.dtype | None:
 
 
 def _product_dtype(a: Arguments) -> torch.dtype:
+    if a.dtype is None and a.bias is not None and a.bias.dtype == torch.float64:
+        return torch.float64
     return a.dtype or torch.promote_types(a.hidden.dtype, a.weight.dtype)
 
 
@@ -52,8 +55,12 @@ class LinearLoss(Operation):
         return a.hidden.new_empty(a.target.shape if a.reduction == "none" else (), dtype=_accumulator(a))
 
     def composed(self, a: Arguments) -> Any:
-        operands: list[Any] = [x if x is None else x.to(_product_dtype(a)) for x in a[: len(OPERANDS)]]
-        return self.loss.composed(self.loss.arguments((torch.nn.functional.linear(*operands), *a[_TARGET:])))
+        dtype = _product_dtype(a)
+        with torch.autocast(a.hidden.device.type, enabled=False):
+            logits = a.hidden.to(dtype) @ a.weight.to(dtype).T
+        if a.bias is not None:
+            logits = logits + a.bias.to(a.dtype or a.bias.dtype)
+        return self.loss.composed(self.loss.arguments((logits, *a[_TARGET:])))
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
@@ -65,14 +72,15 @@ class LinearLoss(Operation):
 
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str], vocabulary: object = None) -> Any:
         # Checkpointing runs this twice, and is there to keep less than whole gradients.
-        wanted = _wanted(() if upstream.has_saved_tensor_hooks() else needed)
+        wanted = _wanted(() if private.has_saved_tensor_hooks() else needed)
         result, ctx.early = _core.run_kernel(self.name, (*a, *wanted, vocabulary))
+        ctx.capture = capture_of(a.hidden)
         return result
 
     def backward(
         self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        if not all(map(upstream.is_plain, grads)):
+        if not hasattr(ctx, "early") or not all(map(is_plain, grads)):
             return self.gradients(a, results, grads, needed)
         return self.finish(ctx, a, grads, needed)
 
@@ -80,7 +88,9 @@ class LinearLoss(Operation):
         self, ctx: Any, a: Arguments, grads: Sequence[Tensor], needed: Collection[str], vocabulary: object = None
     ) -> dict[str, Tensor]:
         """The backward pass on real memory, from whatever `forward` left."""
-        early, ctx.early = getattr(ctx, "early", ()), ()  # handed over once, since it is scaled in place
+        early, ctx.early = ctx.early, ()  # handed over once, since its gradients are scaled in place
+        if not runs_once(ctx, a.hidden):
+            early = (*early[:1], None, None, None) if early else ()
         if not any(wanted := _wanted(needed)):
             return {}
         arguments = *losses.upstream_arguments(self, grads), *a, *wanted, vocabulary, *early
@@ -106,7 +116,7 @@ class LinearLossBackward(Operation):
 class LinearLossWithGradients(Operation):
     """The loss, and then its gradients for an upstream of 1. A compiled graph takes this, and saves a matmul."""
 
-    has_several_results = keeps_results = True
+    has_several_results, kept_results = True, slice(1, None)
 
     def __init__(self, forward: LinearLoss) -> None:
         super().__init__(f"{forward.name}_with_gradients", **forward.parameters, **_WANTED)
@@ -120,13 +130,25 @@ class LinearLossWithGradients(Operation):
         return self.of.empty(a), *(gradient(name, getattr(a, name)) for name in _wanted_names(a))
 
     def composed(self, a: Arguments) -> Any:
-        return self.of.composed(self.of.arguments(a[: -len(OPERANDS)])), *self.empty(a)[1:]
+        forward = self._forward_arguments(a)
+        loss = self.of.composed(forward)
+        units = composed_gradients(self.of, forward, [torch.ones_like(loss)], _wanted_names(a)).values()
+        return loss, *(unit.to(like.dtype) for unit, like in zip(units, self.empty(a)[1:], strict=True))
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        units = zip(_wanted_names(a), results[1:], strict=True)
-        return {name: (unit.to(grads[0].dtype) * grads[0]).to(getattr(a, name).dtype) for name, unit in units}
+        units = dict(zip(_wanted_names(a), results, strict=True))
+        # As constants, the units would give second derivatives of zero.
+        if torch.is_grad_enabled() or any(name in needed and name not in units for name in OPERANDS):
+            return self.of.gradients(self._forward_arguments(a), (), grads[:1], needed)
+        scaled = {
+            name: torch.where(grads[0] == 0, 0, unit.to(grads[0].dtype) * grads[0]) for name, unit in units.items()
+        }
+        return {name: scaled[name].to(getattr(a, name).dtype) for name in needed if name in scaled}
+
+    def _forward_arguments(self, a: Arguments) -> Arguments:
+        return self.of.arguments(a[: -len(OPERANDS)])
 
 
 def trace_cross_entropy(arguments: tuple[Any, ...]) -> Any:

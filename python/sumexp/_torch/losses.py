@@ -1,28 +1,61 @@
 """Cross-entropy, token log-probabilities and KL divergence."""
 
+import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from sumexp import _core
 from sumexp._call import call
-from sumexp._torch import formulas, upstream
+from sumexp._torch import formulas
 from sumexp._torch.backward import BackwardOf
 from sumexp._torch.layout import accumulator, empty_rows, reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
 
 
-def _class_scores(name: str, a: Arguments) -> tuple[Tensor, Tensor, Tensor | None, list[int]]:
-    """The scores, the target as probabilities, the rows that are not ignored, and the axis."""
-    dims, logits = reduced_dims(name, a.axis, a.logits.dim()), a.logits.to(accumulator(a.logits))
-    counted, target = None, a.target
-    if not target.is_floating_point():
-        indices = target.long().unsqueeze(dims[0])
-        counted = indices != a.ignore_index
-        target = (formulas.positions(logits, dims[0]) == indices) & counted
-    scores = formulas.scaled(formulas.kept(counted, logits), a.temperature, a.softcap, dims)
-    return scores, target.to(logits.dtype), counted, dims
+class Targets(NamedTuple):
+    shares: Tensor  # of each class; NaN throughout a row whose index is out of range
+    counted: Tensor | None  # the rows that are not ignored
+
+
+def targets_of(a: Arguments, like: Tensor, dim: int) -> Targets:
+    """As probabilities in the dtype of `like`, which has the logits' shape."""
+    if a.target.is_floating_point():
+        return Targets(a.target.to(like.dtype), None)
+    indices = a.target.long().unsqueeze(dim)
+    counted = indices != a.ignore_index
+    shares = ((formulas.positions(like, dim) == indices) & counted).to(like.dtype)
+    return Targets(shares.masked_fill(counted & ((indices < 0) | (indices >= like.shape[dim])), math.nan), counted)
+
+
+def class_weights(a: Arguments, like: Tensor, dim: int) -> Any:
+    return 1.0 if a.class_weight is None else a.class_weight.to(like.dtype)[formulas.positions(like, dim)]
+
+
+def smoothed(a: Arguments, targets: Targets, dim: int) -> Tensor:
+    """What multiplies each class's negative log-probability in a row's cross-entropy."""
+    shares = targets.shares * (1 - a.label_smoothing) + a.label_smoothing / max(targets.shares.shape[dim], 1)
+    return formulas.kept(targets.counted, shares * class_weights(a, shares, dim))
+
+
+def reduced(a: Arguments, values: Tensor, targets: Targets, dim: int) -> Tensor:
+    """Divided as a sum over rows is for the loss."""
+    if a.reduction == "sum":
+        return values
+    if a.normalizer is not None:
+        divisor = (a.normalizer + values.new_zeros(())).to(values.dtype).reshape(())
+        return values / divisor.masked_fill((divisor == 0) & (values == 0), 1)
+    if targets.counted is None:
+        return values / math.prod(size for d, size in enumerate(targets.shares.shape) if d != dim)
+    return values / (targets.shares.nan_to_num() * class_weights(a, targets.shares, dim)).sum()
+
+
+def _class_scores(name: str, a: Arguments, *more: Any) -> tuple[formulas.Scores, Targets, list[int]]:
+    """The scores, the targets and the axis. The dtypes of `more` have a say in the accumulator's."""
+    dims, logits = reduced_dims(name, a.axis, a.logits.dim()), a.logits.to(accumulator(a.logits, a.temperature, *more))
+    targets = targets_of(a, logits, dims[0])
+    return formulas.scores(formulas.kept(targets.counted, logits), dims, None, a.temperature, a.softcap), targets, dims
 
 
 def upstream_arguments(operation: Operation, grads: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -38,20 +71,16 @@ class CrossEntropy(Operation):
         return empty_rows(a.logits, dims, accumulator(a.logits))
 
     def composed(self, a: Arguments) -> Tensor:
-        scores, target, counted, dims = _class_scores(self.name, a)
-        weight = 1.0 if a.class_weight is None else a.class_weight.to(scores.dtype)[formulas.positions(scores, dims[0])]
-        smoothed = target * (1 - a.label_smoothing) + a.label_smoothing / max(scores.shape[dims[0]], 1)
-        losses = -formulas.row_sum(formulas.times_log(smoothed * weight, formulas.log_softmax(scores, dims)), dims)
-        if a.z_loss != 0:
+        probabilities = a.target if a.target.is_floating_point() else None
+        scores, targets, dims = _class_scores(self.name, a, a.class_weight, probabilities)
+        logs = formulas.log_softmax(scores.relative, dims)
+        losses = -formulas.row_sum(formulas.times_log(smoothed(a, targets, dims[0]), logs), dims)
+        if isinstance(a.z_loss, Tensor) or a.z_loss != 0:
             losses = losses + a.z_loss * formulas.logsumexp(scores, dims) ** 2
-        losses = formulas.kept(counted, losses).squeeze(dims)
-        if a.reduction != "mean":
-            return losses if a.reduction == "none" else losses.sum()
-        if a.normalizer is None:
-            return losses.mean() if counted is None else losses.sum() / (target * weight).sum()
-        total = losses.sum()
-        divisor: Tensor = (a.normalizer + total.new_zeros(())).to(total.dtype).reshape(())
-        return total / divisor.masked_fill((divisor == 0) & (total == 0), 1)
+        losses = formulas.kept(targets.counted, losses).squeeze(dims)
+        return (losses if a.reduction == "none" else reduced(a, losses.sum(), targets, dims[0])).to(
+            accumulator(a.logits)
+        )
 
     def batches_as_rows(self, a: Arguments) -> bool:
         return bool(a.reduction == "none")
@@ -60,32 +89,6 @@ class CrossEntropy(Operation):
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
         return {"logits": call("cross_entropy_backward", grads[0], *a)} if "logits" in needed else {}
-
-    def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
-        """Writes the gradient while the logits are on chip, if the upstream gradient can be foreseen."""
-        if "logits" not in needed or a.reduction == "none":
-            return super().forward(ctx, a, needed)
-        ctx.early, unit = (), upstream.foresee(a.logits)
-        if unit is None:
-            return super().forward(ctx, a, needed)
-        grad = None if unit == 1 else a.logits.new_full((), unit, dtype=accumulator(a.logits))
-        loss, gradient, ctx.divisor = _core.run_kernel("cross_entropy_with_gradient", (grad, *a))
-        ctx.early = gradient, unit
-        return loss
-
-    def backward(
-        self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
-    ) -> dict[str, Tensor]:
-        if not hasattr(ctx, "early") or not upstream.is_plain(grads[0]):
-            return self.gradients(a, results, grads, needed)
-        early, ctx.early = ctx.early, ()  # handed over once, since its next owner may change it
-        values = [grads[0], *a, *early]
-        if early and ctx.divisor is not None:
-            # A 0-d tensor on the CPU would be checked as a user's number, but class weights may sum to anything.
-            values[1 + _NORMALIZER] = ctx.divisor if ctx.divisor.is_cuda else ctx.divisor[None]
-        gradient = _core.run_kernel("cross_entropy_backward", tuple(values))
-        upstream.observe(a.logits, grads[0])
-        return {"logits": gradient}
 
 
 class TokenLogprobs(Operation):
@@ -96,13 +99,16 @@ class TokenLogprobs(Operation):
         return tuple(empty_rows(a.logits, dims, accumulator(a.logits)) for _ in range(1 + a.return_entropy))
 
     def composed(self, a: Arguments) -> Any:
-        scores, target, counted, dims = _class_scores(self.name, a)
-        logs = formulas.log_softmax(scores, dims)
+        scores, (target, counted), dims = _class_scores(self.name, a)
+        logs = formulas.log_softmax(scores.relative, dims)
 
         def expected_log(probabilities: Tensor) -> Tensor:
-            return formulas.kept(counted, formulas.row_sum(formulas.times_log(probabilities, logs), dims)).squeeze(dims)
+            total = formulas.row_sum(formulas.times_log(probabilities, logs), dims)
+            return formulas.kept(counted, total).squeeze(dims).to(accumulator(a.logits))
 
-        return (expected_log(target), -expected_log(logs.exp())) if a.return_entropy else expected_log(target)
+        if not a.return_entropy:
+            return expected_log(target)
+        return expected_log(target), -expected_log(logs.exp() + 0 * target)  # a bad target makes both NaN
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
@@ -120,12 +126,15 @@ class Divergence(Operation):
         return empty_rows(a.p_logits, dims, accumulator(a.p_logits, a.q_logits))
 
     def composed(self, a: Arguments) -> Tensor:
-        dims, wide = reduced_dims(self.name, a.axis, a.p_logits.dim()), accumulator(a.p_logits, a.q_logits)
+        dims, dtype = reduced_dims(self.name, a.axis, a.p_logits.dim()), accumulator(a.p_logits, a.q_logits)
+        wide = accumulator(dtype, a.temperature)
         p, q = (
-            formulas.log_softmax(formulas.scaled(logits.to(wide), a.temperature, None, dims), dims)
+            formulas.log_softmax(formulas.scores(logits.to(wide), dims, None, a.temperature).relative, dims)
             for logits in (a.p_logits, a.q_logits)
         )
-        return formulas.row_sum(formulas.times_log(p.exp(), p - q), dims).squeeze(dims)
+        is_impossible = (q == -math.inf) & (p > -math.inf)  # even where p's probability underflows
+        total = formulas.row_sum(formulas.times_log(p.exp(), p - q) + torch.where(is_impossible, math.inf, 0), dims)
+        return torch.where(total < 0, total - total.detach(), total).squeeze(dims).to(dtype)
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
@@ -153,7 +162,6 @@ LOGPROB_OPTIONS = {
     "return_entropy": Role.BOOL,
 }
 CROSS_ENTROPY = CrossEntropy("cross_entropy", logits=Role.ARRAY, target=Role.ARRAY, **LOSS_OPTIONS)
-_NORMALIZER = list(CROSS_ENTROPY.parameters).index("normalizer")
 LOGPROBS = TokenLogprobs("token_logprobs", logits=Role.ARRAY, target=Role.ARRAY, **LOGPROB_OPTIONS)
 _DIVERGENCE = Divergence(
     "kl_divergence", p_logits=Role.ARRAY, q_logits=Role.ARRAY, axis=Role.AXIS, temperature=Role.NUMBERS

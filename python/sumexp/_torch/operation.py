@@ -1,24 +1,27 @@
 """What PyTorch needs to know of a kernel. Autograd, torch.library and vmap are all derived from it."""
 
 import collections
+import contextlib
 import enum
 import functools
+import numbers
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sumexp._call import call
 from sumexp._core import run_kernel
-from sumexp._inputs import as_array
+from sumexp._inputs import as_array, dtype_name
 
 Arguments: TypeAlias = Any
 """A named tuple, with a field for each parameter."""
 
 
-_TENSOR_OR_NUMBER = (Tensor, float, int, torch.SymFloat, torch.SymInt)
+_NUMBERS = frozenset((float, int, bool, torch.SymFloat, torch.SymInt, torch.SymBool))
 
 
 class Role(enum.Enum):
@@ -56,7 +59,7 @@ class Operation:
     lead: str | None = None  # for a row operation, the parameter that its axis refers to
     takes_out = False  # as the kernel's last argument, after `parameters`
     has_several_results = False
-    keeps_results = False  # for `gradients`
+    kept_results = slice(0)  # those that `gradients` gets
 
     def __init__(self, name: str, **parameters: Role) -> None:
         self.name = name
@@ -64,6 +67,7 @@ class Operation:
         fields = collections.namedtuple("Arguments", parameters)  # type: ignore[misc]
         self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, fields)
         self.arrays = [i for i, role in enumerate(parameters.values()) if role.schema == "Tensor?"]
+        self.dtypes = [i for i, role in enumerate(parameters.values()) if role is Role.DTYPE]
 
     def empty(self, a: Arguments) -> Any:
         """Results with the kernel's shapes, strides and dtypes. The sizes may be symbolic."""
@@ -87,8 +91,12 @@ class Operation:
         """Whether a batch of calls is one call with a further leading dimension."""
         return self.lead is not None
 
+    def dtype_of_number(self, a: Arguments) -> torch.dtype:
+        """That of a 0-d tensor which gives the same result as a float in its place."""
+        return torch.float64
+
     def record_quickly(self, arguments: tuple[Any, ...]) -> Any:
-        """The result under eager autograd, if this call is so simple that it needs none of the above; else None."""
+        """The result under eager autograd, if this call has a quicker way there than the usual one; else None."""
         return None
 
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
@@ -104,13 +112,17 @@ class Operation:
         return call(self.name, *values, None) if self.takes_out else call(self.name, *values)
 
     def prepare(self, arguments: tuple[Any, ...]) -> tuple[list[Any], Any]:
-        """Splits off `out`, and makes tensors of lists and NumPy arrays."""
+        """Splits off `out`, and brings lists, NumPy's arrays and dtypes, and any scalars to PyTorch's types."""
         values = list(arguments)
         out = values.pop() if self.takes_out else None
         for i in self.arrays:
-            if values[i] is not None and not isinstance(values[i], _TENSOR_OR_NUMBER):
+            if values[i] is not None and type(values[i]) not in _NUMBERS and not isinstance(values[i], Tensor):
                 device = next(value.device for value in arguments if isinstance(value, Tensor))
-                values[i] = _as_tensor(values[i], device, self.name, list(self.parameters)[i])
+                values[i] = _as_operand(values[i], device, self.name, *list(self.parameters.items())[i])
+        for i in self.dtypes:
+            if values[i] is not None and not isinstance(values[i], torch.dtype):
+                with contextlib.suppress(TypeError, AttributeError):  # the kernel's check says what is wrong
+                    values[i] = getattr(torch, dtype_name(values[i]))
         return values, out
 
 
@@ -118,10 +130,17 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-def _as_tensor(value: Any, device: torch.device, operation: str, role: str) -> Tensor:
-    array = as_array(value, operation, role)
+def _as_operand(value: Any, device: torch.device, operation: str, name: str, role: Role) -> Any:
+    """A scalar is never copied to the device, since a graph capture would refuse that."""
+    if isinstance(value, numbers.Number) and not isinstance(value, np.generic | complex):
+        return int(value) if isinstance(value, int) else float(value)  # type: ignore[arg-type]
+    array = as_array(value, operation, name)
     if array.dtype.name == "bfloat16":
         array = array.astype("float32")
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
-        raise TypeError(f"{operation}: cannot take {role}: {array.dtype} is not supported")
-    return torch.as_tensor(array.copy(), device=device)
+        raise TypeError(f"{operation}: cannot take {name}: {array.dtype} is not supported")
+    if array.ndim > 0:
+        return torch.as_tensor(array.copy(), device=device)
+    if role is Role.NUMBERS:
+        return array.item()
+    return torch.full((), array.item(), dtype=getattr(torch, array.dtype.name), device=device)

@@ -1,6 +1,5 @@
 """The losses over a vocabulary that is sharded across a torch.distributed group."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from sumexp import _core
 from sumexp._torch import OPERATIONS, autograd, losses
+from sumexp._torch.batches import check_batches, gather
+from sumexp._torch.fully_sharded import gather_parameters
 from sumexp._torch.layout import reduced_dims
 from sumexp._torch.linear_head import OPERANDS, LinearLoss
+from sumexp._torch.meshes import local_part, mesh_of
 from sumexp._torch.operation import Arguments, Operation, as_tuple
-
-
-def _gather(tensor: Tensor, group: Any) -> Tensor:
-    ranks = dist.get_world_size(group)
-    stacked = tensor.new_empty(ranks * tensor.numel())
-    dist.all_gather_into_tensor(stacked, tensor.reshape(-1), group)
-    return stacked.view(ranks, *tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -35,21 +30,7 @@ class Vocabulary:
     widest: int
 
     def gather(self, states: Tensor) -> Tensor:
-        return _gather(states, self.group)
-
-
-def _ask_ranks(name: str, group: Any, classes: int, target: Tensor, class_dim: int | None = None) -> Vocabulary:
-    """Exchanges the slices' sizes. Ranks with different batches, as in data parallelism, would get a wrong loss."""
-    rows = math.prod(size for d, size in enumerate(target.shape) if d != class_dim)
-    own = torch.tensor([classes, rows, 0], device=target.device)
-    if class_dim is None:
-        own[2] = target.sum()
-    sizes, row_counts, checksums = _gather(own, group).T.tolist()
-    if len(set(row_counts)) > 1:
-        raise ValueError(f"{name}: the ranks that share a vocabulary must have the same rows, but have {row_counts}")
-    if len(set(checksums)) > 1:
-        raise ValueError(f"{name}: the ranks that share a vocabulary must have the same targets, but theirs differ")
-    return Vocabulary(group, sum(sizes[: dist.get_rank(group)]), sum(sizes), max(sizes))
+        return gather(states, self.group)
 
 
 class _ShardedLoss(torch.autograd.Function):
@@ -108,18 +89,13 @@ def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh:
     replicated = [Replicate()] * mesh.ndim
 
     def local(name: str, value: Any) -> Any:
-        is_sharded = along is not None and name in dims and value is not None
-        if is_sharded and not isinstance(value, DTensor):
-            value = DTensor.from_local(value, mesh, replicated)
-        if not isinstance(value, DTensor):
-            return value
-        wanted = [Shard(dims[name]) if is_sharded and i == along else Replicate() for i in range(mesh.ndim)]
-        return value.redistribute(mesh, wanted).to_local()
+        wanted = [Shard(dims[name]) if name in dims and i == along else Replicate() for i in range(mesh.ndim)]
+        return local_part(value, mesh, wanted)
 
     own = operation.arguments(map(local, operation.parameters, a))
     if isinstance(operation, LinearLoss) and not isinstance(a.hidden, DTensor):
         for group in mesh.get_all_groups():  # nothing says that a plain tensor is replicated
-            _ask_ranks(operation.name, group, 0, own.target)
+            check_batches(operation.name, group, own)
     if along is None:
         result = operation(*own)
     else:
@@ -136,11 +112,14 @@ def run(name: str, group: Any, arguments: tuple[Any, ...]) -> Any:
     if not isinstance(arguments[0], Tensor):
         raise TypeError(f"{name}: group needs PyTorch tensors, not a {type(arguments[0]).__name__}")
     operation = OPERATIONS[name]
-    a = operation.arguments(operation.prepare(arguments)[0])
+    a = gather_parameters(operation, operation.arguments(operation.prepare(arguments)[0]))
     dims = _class_dims(operation, a)
-    if distributed := [value for value in a if isinstance(value, DTensor)]:
+    if (mesh := mesh_of(operation, a)) is not None:
         if group is not None:
             raise ValueError(f"{name}: a DTensor brings its own group, so group must be None")
-        return _run_on_mesh(operation, a, dims, distributed[0].device_mesh)
+        return _run_on_mesh(operation, a, dims, mesh)
+    if group is None:
+        return operation(*a)
     lead, dim = next((getattr(a, name), dim) for name, dim in dims.items())
-    return _run(operation, a, _ask_ranks(name, group, lead.shape[dim], a.target, dims.get("target")))
+    sizes = check_batches(name, group, a, lead.shape[dim])
+    return _run(operation, a, Vocabulary(group, sum(sizes[: dist.get_rank(group)]), sum(sizes), max(sizes)))

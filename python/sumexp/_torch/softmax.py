@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sumexp._call import call
 from sumexp._core import run_kernel
-from sumexp._torch import formulas, upstream
-from sumexp._torch.autograd import eager_function
+from sumexp._torch import formulas
+from sumexp._torch.autograd import eager_function, is_plain
 from sumexp._torch.backward import BackwardOf
 from sumexp._torch.layout import accumulator, empty_ordered, empty_places, empty_rows, reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
@@ -28,11 +28,17 @@ OPTIONS = {
 }
 
 
-def _scores(name: str, a: Arguments, sign: int = 1) -> tuple[Tensor, list[int], Tensor | None]:
+def _accumulator(a: Arguments, *arrays: Any) -> torch.dtype:
+    """The kernels take a number in the place of a bias as a float64 array."""
+    return accumulator(*arrays, a.temperature, torch.float64 if isinstance(a.bias, float | int) else a.bias, a.dtype)
+
+
+def _scores(name: str, a: Arguments, sign: int = 1) -> tuple[formulas.Scores, list[int], Tensor | None]:
     """The scores, their axes and their visible places."""
     dims = reduced_dims(name, a.axis, a.x.dim())
     keep = formulas.visible(a.x, a, dims)
-    return formulas.scores(sign * a.x.to(accumulator(a.x)), a, dims, keep), dims, keep
+    x = sign * a.x.to(_accumulator(a, a.x) if a.x.is_floating_point() else torch.float64)
+    return formulas.scores(x, dims, keep, a.temperature, a.softcap, a.bias), dims, keep
 
 
 def _log_probabilities(scores: Tensor, dims: Sequence[int], keep: Tensor | None) -> Tensor:
@@ -60,7 +66,7 @@ def _gradients(name: str, a: Arguments, y: Tensor, grad: Tensor, needed: Collect
 
 
 class Softmax(Operation):
-    lead, takes_out, keeps_results = "x", True, True
+    lead, takes_out, kept_results = "x", True, slice(1)
 
     def __init__(self, name: str) -> None:
         super().__init__(name, x=Role.ARRAY, **OPTIONS)
@@ -86,7 +92,8 @@ class Softmax(Operation):
         return empty_places(a.x, a.dtype)
 
     def composed(self, a: Arguments) -> Tensor:
-        logs = _log_probabilities(*_scores(self.name, a, -1 if self.name == "softmin" else 1))
+        scores, dims, keep = _scores(self.name, a, -1 if self.name == "softmin" else 1)
+        logs = _log_probabilities(scores.relative, dims, keep)
         return (logs if self.name == "log_softmax" else logs.exp()).to(a.dtype or a.x.dtype)
 
     def unused_by_gradients(self, a: Arguments, needed: Collection[str]) -> Collection[str]:
@@ -108,17 +115,20 @@ class SoftmaxBackward(Operation):
         return empty_places(a.y, a.dtype)
 
     def composed(self, a: Arguments) -> Tensor:
-        dims, wide = reduced_dims(self.name, a.axis, a.y.dim()), accumulator(a.y)
+        dims, wide = reduced_dims(self.name, a.axis, a.y.dim()), _accumulator(a, a.y, a.grad, a.x)
         keep = formulas.visible(a.y, a, dims)
         y, grad = a.y.to(wide), formulas.kept(keep, a.grad.to(wide))
         if self.name == "log_softmax_backward":
-            result = formulas.kept(formulas.has_weight(y, dims), grad - y.exp() * formulas.row_sum(grad, dims))
+            total = formulas.row_sum(grad, dims)
+            result = torch.where(y > -0.5, grad - total - y.expm1() * total, grad - y.exp() * total)
+            result = formulas.kept(formulas.has_weight(y, dims), result)
         else:
             result = y * (grad - formulas.row_sum(grad * y, dims)) * (-1 if self.name == "softmin_backward" else 1)
         if a.softcap is not None:
             x = formulas.kept(keep, a.x.to(wide))
             result = result * (1 - torch.tanh(x.masked_fill(x.isinf(), 0) / a.softcap) ** 2)
-        return formulas.kept(keep, result / formulas.per_row(a.temperature, dims)).to(a.dtype or a.y.dtype)
+        result = result * formulas.inverse_temperature(a.temperature, dims, wide)
+        return formulas.kept(keep, result).to(a.dtype or a.y.dtype)
 
 
 class LogSumExp(Operation):
@@ -129,8 +139,7 @@ class LogSumExp(Operation):
 
     def composed(self, a: Arguments) -> Tensor:
         scores, dims, _ = _scores(self.name, a)
-        live = formulas.has_weight(scores, dims)
-        result = formulas.kept(live, formulas.logsumexp(formulas.kept(live, scores), dims), -math.inf)
+        result = formulas.logsumexp(scores, dims)
         return (result if a.keepdims else result.squeeze(dims)).to(a.dtype or a.x.dtype)
 
     def gradients(
@@ -140,7 +149,8 @@ class LogSumExp(Operation):
 
 
 class TopK(Operation):
-    lead, has_several_results, keeps_results = "x", True, True
+    lead, has_several_results = "x", True
+    kept_results = slice(1, 2)  # only the indices, since routers rescale the values in place
 
     def empty(self, a: Arguments) -> tuple[Tensor, ...]:
         shape = list(a.x.shape)
@@ -149,23 +159,23 @@ class TopK(Operation):
 
     def composed(self, a: Arguments) -> tuple[Tensor, Tensor]:
         scores, dims, keep = _scores(self.name, a)
-        indices = scores.sort(stable=True, dim=dims[0], descending=True).indices.narrow(dims[0], 0, a.k)
+        indices = scores.ranks.sort(stable=True, dim=dims[0], descending=True).indices.narrow(dims[0], 0, a.k)
         if a.renormalize:
             keep = None if keep is None else keep.expand_as(scores).gather(dims[0], indices)
-            logs = _log_probabilities(scores.gather(dims[0], indices), dims, keep)
+            logs = _log_probabilities(scores.relative.gather(dims[0], indices), dims, keep)
         else:
-            logs = _log_probabilities(scores, dims, keep).gather(dims[0], indices)
+            logs = _log_probabilities(scores.relative, dims, keep).gather(dims[0], indices)
         return (logs if a.log else logs.exp()).to(a.x.dtype), indices
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
         """Those of a softmax over whole rows, in which renormalising hides the places that were not picked."""
-        dim, indices, name = self._dim(a), results[1], "log_softmax" if a.log else "softmax"
-        scatter = Tensor.scatter_ if upstream.is_plain(grads[0]) else Tensor.scatter
+        dim, indices, name = self._dim(a), results[0], "log_softmax" if a.log else "softmax"
+        scatter = Tensor.scatter_ if is_plain(grads[0]) else Tensor.scatter
         if a.renormalize and "x" in needed and a.softcap is a.bias is a.mask is a.lengths is None and not a.causal:
-            picked = _gradients(name, a, results[0], grads[0], ["x"])["x"]  # a softmax of the k places alone
-            return {"x": scatter(torch.zeros_like(a.x), dim, indices, picked)}
+            y = call(name, a.x.gather(dim, indices), *a[1 : 1 + len(OPTIONS)], None)  # of the k places alone
+            return {"x": scatter(torch.zeros_like(a.x), dim, indices, _gradients(name, a, y, grads[0], ["x"])["x"])}
         if a.renormalize:
             picked = torch.zeros_like(a.x, dtype=torch.bool).scatter(dim, indices, True)
             a = a._replace(mask=picked if a.mask is None else picked & (a.mask != 0))

@@ -1,45 +1,68 @@
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from sumexp.torch._functions import cross_entropy, log_softmax, logsumexp, softmax, softmin
+from sumexp._torch import private
+from sumexp.torch import _attempts
 
-_REPLACEMENTS: dict[Any, Callable[..., torch.Tensor]] = {
-    **dict.fromkeys((torch.softmax, torch.Tensor.softmax, torch.special.softmax, F.softmax), softmax),
-    **dict.fromkeys(
-        (torch.log_softmax, torch.Tensor.log_softmax, torch.special.log_softmax, F.log_softmax), log_softmax
-    ),
-    **dict.fromkeys((torch.logsumexp, torch.Tensor.logsumexp, torch.special.logsumexp), logsumexp),
-    F.softmin: softmin,
-    F.cross_entropy: cross_entropy,
+_ATTEMPTS: dict[Any, Callable[..., torch.Tensor | None]] = {
+    **{
+        getattr(owner, name): functools.partial(_attempts.softmax, name)
+        for owner in (torch, torch.Tensor, torch.special, F)
+        for name in ("softmax", "log_softmax")
+    },
+    **dict.fromkeys((torch.logsumexp, torch.Tensor.logsumexp, torch.special.logsumexp), _attempts.logsumexp),
+    F.softmin: functools.partial(_attempts.softmax, "softmin"),
+    F.cross_entropy: _attempts.cross_entropy,
 }
-_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
+_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
 
 
 class _Accelerate(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replacement = _REPLACEMENTS.get(func)
-        if replacement is None or _would_upset_checkpointing(replacement):
-            return func(*args, **kwargs) if kwargs else func(*args)
-        return replacement(*args, **{_NUMPY_SPELLINGS.get(name, name): value for name, value in (kwargs or {}).items()})
+        attempt = _ATTEMPTS.get(func)
+        # A checkpointed block runs again in the backward pass, out of this mode's reach, and must repeat every bit.
+        # An exported program must run without sumexp, as it would have.
+        if attempt is not None and not private.may_run_twice and not torch.compiler.is_exporting():
+            result = attempt(*args, **{_NUMPY_SPELLINGS.get(name, name): x for name, x in (kwargs or {}).items()})
+            if result is not None:
+                return result
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _would_upset_checkpointing(replacement: Callable[..., torch.Tensor]) -> bool:
-    """A checkpointed block runs again in the backward pass, out of this mode's reach, and must save the same tensors.
+def _call_without_mode(kind: type[nn.Module]) -> Callable[..., Any]:
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        depth = 0 if self.training or torch.compiler.is_compiling() else private.count_function_modes()
+        mode = private.function_mode_at(depth - 1) if depth else None
+        if not isinstance(mode, _Accelerate):
+            return super(kind, self).__call__(*args, **kwargs)  # type: ignore[misc]
+        mode.__exit__(None, None, None)
+        try:
+            return call(self, *args, **kwargs)
+        finally:
+            mode.__enter__()
 
-    The softmax family saves what PyTorch's does, but selective checkpointing matches the operators too.
-    """
-    if torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
-        return False
-    return replacement in (logsumexp, cross_entropy) or torch._C._len_torch_dispatch_stack() > 0
+    return call
+
+
+@functools.cache
+def _keep_fused_inference() -> None:
+    """Under any mode these modules leave their fused path, which alone takes nested tensors and zeroes padding."""
+    for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+        kind.__call__ = _call_without_mode(kind)
 
 
 def accelerate() -> TorchFunctionMode:
     """A context in which this thread's softmax, log_softmax, softmin, logsumexp and cross_entropy run on sumexp.
 
     It covers functions, tensor methods and modules alike. Their backward passes run on sumexp too, inside it or not.
+    Checkpointed blocks are left to PyTorch.
     """
+    if not torch.compiler.is_compiling():
+        _keep_fused_inference()
     return _Accelerate()

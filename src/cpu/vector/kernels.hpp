@@ -6,7 +6,7 @@
 namespace sumexp::host::SUMEXP_TARGET {
 
 inline constexpr int kMostStateFields = 7;
-inline constexpr int kMostRowFields = 5;
+inline constexpr int kMostRowFields = 6;
 
 template <class Op>
 inline constexpr bool kKeepsWeights = Op::kEmitsWeight && Op::kPeaks == 1;

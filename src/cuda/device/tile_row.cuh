@@ -125,8 +125,9 @@ template <class Op, class T, class Plan>
 __device__ __forceinline__ bool has_nothing_to_do(const TileArguments<T, Plan>& arguments) {
   if (!Op::kHasTarget || !arguments.settings.skip_if_unit_upstream) return false;
   await_previous_kernel();
-  return load_as<T>(arguments.plan.data[kUpstream], arguments.plan.dtypes[kUpstream], 0) ==
-         arguments.settings.unit_upstream;
+  const auto scalar = [&](Slot slot) { return load_as<T>(arguments.plan.data[slot], arguments.plan.dtypes[slot], 0); };
+  return scalar(kUpstream) ==
+         (arguments.plan.has(kSecondUpstream) ? scalar(kSecondUpstream) : arguments.settings.unit_upstream);
 }
 
 // Reads what earlier kernels may have written.

@@ -1,0 +1,54 @@
+"""Checks that the ranks which share a vocabulary have one batch. With different ones, each would get a wrong loss."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import sumexp as sx
+
+_PROJECTIONS = 4
+
+
+def gather(tensor: Tensor, group: Any) -> Tensor:
+    """Every rank's, stacked on a new first dimension."""
+    ranks = dist.get_world_size(group)
+    stacked = tensor.new_empty(ranks * tensor.numel())
+    dist.all_gather_into_tensor(stacked, tensor.reshape(-1), group)
+    return stacked.view(ranks, *tensor.shape)
+
+
+def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
+    """Raises on every rank or on none. Returns each rank's `classes`, which travel with the sizes."""
+    hidden, has_indices = getattr(a, "hidden", None), not a.target.is_floating_point()
+    rows = math.prod(size for d, size in enumerate(a.target.shape) if has_indices or d != a.axis % a.target.dim())
+    own = torch.tensor([classes, rows], device=a.target.device)
+    sizes, row_counts = gather(own, group).T.tolist()
+    if len(set(row_counts)) > 1:
+        raise ValueError(f"{name}: the ranks that share a vocabulary must have the same rows, but have {row_counts}")
+    if not has_indices or len(sizes) == 1:
+        return list(sizes)
+    targets = gather(a.target.long(), group)
+    differences = {"targets": (targets != targets[0]).any()}
+    if hidden is not None and hidden.shape[:-1] == a.target.shape:  # else the kernel says what is wrong
+        differences["hidden states"] = _hidden_states_differ(hidden.detach(), a.target != a.ignore_index, group)
+    for what, differs in zip(differences, torch.stack(list(differences.values())).tolist(), strict=True):
+        if differs:
+            raise ValueError(
+                f"{name}: the ranks that share a vocabulary must have the same {what}, but theirs differ. "
+                "For data parallelism, pass the whole weight, or a parameter that fully_shard manages."
+            )
+    return list(sizes)
+
+
+def _hidden_states_differ(hidden: Tensor, counted: Tensor, group: Any) -> Tensor:
+    """By a few projections of each token's, beyond what rounding explains."""
+    width = hidden.shape[-1]
+    steps = torch.arange(width * _PROJECTIONS, dtype=torch.float64, device=hidden.device)
+    directions = (steps.square() + 1).sin().view(width, _PROJECTIONS) / math.sqrt(max(width, 1))
+    projected = sx.matmul(hidden, directions.to(hidden.dtype)).float()
+    projections = gather(torch.where(counted[..., None], projected, 0).nan_to_num(), group)
+    tolerance = max(4 * torch.finfo(hidden.dtype).eps, 1e-5) * projections.abs().amax((0, -1), keepdim=True)
+    return ((projections - projections[0]).abs() > tolerance).any()

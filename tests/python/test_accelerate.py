@@ -1,0 +1,184 @@
+"""A program gives the same under accelerate() as without it."""
+
+import contextlib
+import functools
+import io
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import sumexp.torch
+from operator_calls import runs_on_sumexp
+from sumexp.torch import accelerate
+
+
+class Rerun(torch.autograd.Function):
+    """Checkpointing as training frameworks write it themselves."""
+
+    @staticmethod
+    def forward(ctx, block, x):
+        ctx.block = block
+        ctx.save_for_backward(x)
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.block(x), x, grad)
+
+
+CHECKPOINTS = {
+    "plain": functools.partial(checkpoint, use_reentrant=False),
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "own": Rerun.apply,
+}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("inside", ["forward", "backward", "both"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_checkpointed_router_picks_the_same_experts_twice(device, kind, inside, compiled):
+    x = torch.randn(32768, 8, device=device).half().requires_grad_()
+    gate = (torch.randn(8, 8, device=device) * 0.01).half()
+
+    def route(x):
+        return F.softmax(x @ gate, -1), x.logsumexp(-1)
+
+    torch.compiler.reset()
+    route = torch.compile(route, backend="aot_eager", fullgraph=True) if compiled else route
+    with accelerate():
+        assert compiled or runs_on_sumexp(route(x)[0])
+    runs = []
+
+    def block(x):
+        probabilities, totals = route(x)
+        runs.append((probabilities.detach(), totals.detach()))
+        weights, experts = probabilities.topk(2)
+        return (weights * experts).float().sum() + totals.float().sum()
+
+    def context(part):
+        return accelerate() if inside in (part, "both") else contextlib.nullcontext()
+
+    with context("forward"):
+        loss = CHECKPOINTS[kind](block, x)
+    with context("backward"):
+        torch.autograd.backward(loss)
+    assert len(runs) == 2
+    assert_close(runs[0], runs[1], rtol=0, atol=0)
+    assert_close(x.grad, torch.autograd.grad(block(x), x)[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("hooks", [False, True])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("how", ["accelerate", "direct"])
+def test_logits_may_change_before_the_backward_pass(device, dtype, reduction, hooks, create_graph, how):
+    leaf = torch.zeros(1, 2, device=device, dtype=dtype, requires_grad=True)
+    logits, target = leaf.clone(), torch.zeros(1, dtype=torch.long, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x) if hooks else contextlib.nullcontext():
+        if how == "direct":
+            loss = sumexp.torch.cross_entropy(logits, target, reduction=reduction)
+        else:
+            with accelerate():
+                loss = F.cross_entropy(logits, target, reduction=reduction)
+    assert runs_on_sumexp(loss) == (how == "direct" or not hooks)
+    logits[0, 0] -= 1
+    (gradient,) = torch.autograd.grad(loss.sum(), leaf, create_graph=create_graph)
+    assert gradient.tolist() == [[-0.5, 0.5]]
+    if create_graph:
+        assert torch.autograd.grad(gradient[0, 0], leaf)[0].tolist() == [[0.25, -0.25]]
+
+
+def test_logits_may_change_under_a_transform_or_with_learned_targets(device):
+    def loss_of(x, target):
+        logits = x.clone()
+        loss = F.cross_entropy(logits, target)
+        logits -= 1
+        return loss
+
+    x, target = torch.randn(3, 4, device=device), torch.rand(3, 4, device=device, requires_grad=True)
+
+    def gradients():
+        return torch.func.grad(loss_of)(x, target.detach()), torch.autograd.grad(loss_of(x, target), target)
+
+    with accelerate():
+        got = gradients()
+    assert_close(got, gradients())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("library", [torch.nn, sumexp.torch])
+@pytest.mark.parametrize("context", [accelerate, contextlib.nullcontext])
+def test_onnx_export(library, context):
+    class Model(torch.nn.Module):
+        def forward(self, x, target):
+            weights = library.Softmax(-1)(x) + library.LogSoftmax(0)(x) + sumexp.torch.logsumexp(x, 0)
+            return library.CrossEntropyLoss()(weights, target)
+
+    file = io.BytesIO()
+    with context():
+        torch.onnx.export(Model(), (torch.randn(3, 5), torch.arange(3)), file, dynamo=False)
+    operators = {node.op_type for node in onnx.load_from_string(file.getvalue()).graph.node}
+    assert operators >= {"Softmax", "LogSoftmax", "ReduceLogSumExp", "SoftmaxCrossEntropyLoss"}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_does_not_need_sumexp(strict):
+    with accelerate():
+        program = torch.export.export(torch.nn.Softmax(-1), (torch.randn(3, 5),), strict=strict)
+    assert "sumexp" not in str(program.graph)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_fused_inference_stays_fused(device):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, x = torch.nn.TransformerEncoder(layer, 2).to(device).eval(), torch.randn(2, 5, 8, device=device)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+    nested = torch.nested.nested_tensor([x[0], x[1, :3]])
+
+    def calls():
+        attended = encoder.layers[0].self_attn(nested, nested, nested, need_weights=False)[0]
+        return encoder(x, src_key_padding_mask=padding), attended.to_padded_tensor(0)
+
+    expected = calls()
+    with accelerate():
+        assert_close(calls(), expected, rtol=0, atol=0)
+        with torch.enable_grad():
+            assert runs_on_sumexp(x.requires_grad_().softmax(0))
+    assert not expected[0][1, 3:].any()
+    torch.compiler.reset()
+    assert_close(torch.compile(encoder, backend="eager", fullgraph=True)(x), encoder(x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_keep_their_names():
+    x = torch.randn(2, 3, names=("row", "class"))
+    with accelerate():
+        assert x.softmax("class").names == x.softmax(1).names == x.names
+        assert x.logsumexp(0).names == ("class",)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.softmax(2),
+        lambda x: F.softmax(x, (0, 1)),
+        lambda x: x.softmax(0, torch.int32),
+        lambda x: x.logsumexp((0, 0)),
+        lambda x: F.cross_entropy(x, torch.tensor([0, 3])),
+        lambda x: F.cross_entropy(x, torch.tensor([0, 1]), reduction="avg"),
+    ],
+)
+def test_a_bad_call_gets_pytorchs_own_error(call):
+    with pytest.raises((IndexError, RuntimeError, TypeError, ValueError)) as expected:
+        call(torch.zeros(2, 3))
+    with accelerate(), pytest.raises(expected.type) as got:
+        call(torch.zeros(2, 3))
+    assert str(got.value) == str(expected.value)
