@@ -19,8 +19,9 @@ struct LogSumExp : LogTotalOp {
   SUMEXP_INLINE static Row<V> finish(const State<LogSumExp, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& constants) {
     const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
+    const V factor = times_or_zero(inverse, inputs.upstream * inputs.scaling.slope());
     return {{fma(state.peaks()[0], inputs.scaling.scale, SplitTotal::log(state.sums()))},
-            times_or_zero(inputs.upstream, times_or_zero(inverse, inputs.upstream * inputs.scaling.slope()))};
+            select(inputs.upstream == constant<V>(0), inputs.upstream, factor)};
   }
 
   template <class V>

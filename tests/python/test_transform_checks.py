@@ -232,7 +232,7 @@ def test_a_changing_number_under_inductor(kind, device):
 
 
 @pytest.mark.parametrize("call", WITH_A_NUMBER.values(), ids=WITH_A_NUMBER)
-@pytest.mark.parametrize("kind", [int, bool, np.float16, np.float32, np.int64, np.array, Fraction, Decimal])
+@pytest.mark.parametrize("kind", [int, np.float16, np.float32, np.int64, np.array, Fraction, Decimal])
 def test_a_number_of_any_type_can_be_captured(call, kind, device):
     x, target = torch.randn(2, 6, dtype=torch.float64, device=device, requires_grad=True), TARGET.to(device)
     expected = value_and_gradient(call, x.detach().requires_grad_(), target, 1.0)

@@ -119,10 +119,6 @@ def _function(operation: Operation, **members: Callable[..., Any]) -> Any:
     return type("Sumexp" + operation.name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
 
-def _backward_of(operation: Operation) -> Callable[..., Any]:
-    return lambda ctx, *grads: backward(ctx, operation, grads)
-
-
 def eager_function(
     operation: Operation, forward: Callable[..., Any], backward: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -138,7 +134,7 @@ def recorded(operation: Operation, run: Callable[[Any, Arguments, Collection[str
         save(ctx, operation, a, result, needed)
         return result
 
-    return eager_function(operation, forward, _backward_of(operation))
+    return eager_function(operation, forward, lambda ctx, *grads: backward(ctx, operation, grads))
 
 
 def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,11 +147,15 @@ def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[
     def vmap(info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, int]:
         return run_batched(operation, operation, operation.arguments(values), in_dims, info.batch_size), 0
 
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        a, results, needed = restore(ctx, operation)
+        return completed(operation, a, grads, needed, operation.gradients(a, results, grads, needed))
+
     function = _function(
         operation,
         forward=lambda *values: operator(*values),
         setup_context=setup_context,
-        backward=_backward_of(operation),
+        backward=backward,
         vmap=vmap,
     )
     apply: Callable[..., Any] = function.apply

@@ -130,18 +130,21 @@ class LinearLossWithGradients(Operation):
         return self.of.empty(a), *(gradient(name, getattr(a, name)) for name in _wanted_names(a))
 
     def composed(self, a: Arguments) -> Any:
-        forward = self._forward_arguments(a)
-        loss = self.of.composed(forward)
-        units = composed_gradients(self.of, forward, [torch.ones_like(loss)], _wanted_names(a)).values()
-        return loss, *(unit.to(like.dtype) for unit, like in zip(units, self.empty(a)[1:], strict=True))
+        """Only `backward` reads the gradients, and it never follows this."""
+        return self.of.composed(self._forward_arguments(a)), *(unit.fill_(torch.nan) for unit in self.empty(a)[1:])
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
+        return self.of.gradients(self._forward_arguments(a), (), grads[:1], needed)
+
+    def backward(
+        self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
+    ) -> dict[str, Tensor]:
         units = dict(zip(_wanted_names(a), results, strict=True))
         # As constants, the units would give second derivatives of zero.
         if torch.is_grad_enabled() or any(name in needed and name not in units for name in OPERANDS):
-            return self.of.gradients(self._forward_arguments(a), (), grads[:1], needed)
+            return self.gradients(a, results, grads, needed)
         scaled = {
             name: torch.where(grads[0] == 0, 0, unit.to(grads[0].dtype) * grads[0]) for name, unit in units.items()
         }

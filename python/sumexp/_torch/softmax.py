@@ -161,7 +161,7 @@ class TopK(Operation):
         scores, dims, keep = _scores(self.name, a)
         indices = scores.ranks.sort(stable=True, dim=dims[0], descending=True).indices.narrow(dims[0], 0, a.k)
         if a.renormalize:
-            keep = None if keep is None else keep.expand_as(scores).gather(dims[0], indices)
+            keep = None if keep is None else keep.expand_as(scores.relative).gather(dims[0], indices)
             logs = _log_probabilities(scores.relative.gather(dims[0], indices), dims, keep)
         else:
             logs = _log_probabilities(scores.relative, dims, keep).gather(dims[0], indices)
