@@ -35,8 +35,9 @@ ArrayKind* ArrayKind::of(nb::handle object) {
 
 bool ArrayKind::derives_from(nb::handle type, const char* module, const char* name) {
   const nb::handle imported = PyDict_GetItemString(PyImport_GetModuleDict(), module);
-  if (!imported.is_valid() || !nb::hasattr(imported, name)) return false;
-  const int derives = PyObject_IsSubclass(type.ptr(), imported.attr(name).ptr());
+  const nb::object base = imported.is_valid() ? optional_attribute(imported, name) : nb::object();
+  if (!base.is_valid()) return false;
+  const int derives = PyObject_IsSubclass(type.ptr(), base.ptr());
   if (derives < 0) throw nb::python_error();
   return derives != 0;
 }

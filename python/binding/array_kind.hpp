@@ -33,9 +33,11 @@ class ArrayKind {
   // The array's own memory, with an owner only if the array is not enough to keep it.
   // None if sumexp._inputs.as_array must make a plain copy first.
   virtual std::optional<Tensor> read(nb::handle array) = 0;
+  // Whether the array stands for a number, and so leaves the kind of the results to other arguments.
+  [[nodiscard]] virtual bool is_number(nb::handle /*array*/) const { return false; }
   // Where the library queues its own work on a GPU.
   virtual CUstream_st* stream(Device /*device*/) { return nullptr; }
-  // The threads that the library works on, if sumexp should use those.
+  // The threads that the library works on, if sumexp should use those and keep to their number.
   [[nodiscard]] virtual const host::ForeignPool* threads() const { return nullptr; }
   // Whether results and scratch come from `allocate`, rather than from sumexp's own memory.
   [[nodiscard]] virtual bool allocates() const { return false; }
@@ -44,6 +46,10 @@ class ArrayKind {
   }
   // An array that shares `tensor`, whose memory did not come from `allocate` in this layout.
   virtual nb::object adopt(const Tensor& tensor) = 0;
+  // The result where the library would put that of a function of these arguments.
+  virtual nb::object place(nb::object result, const nb::tuple& /*arguments*/) { return result; }
+  // Throws if the library forbids writing into an array whose memory would allow it.
+  virtual void check_writable(nb::handle /*array*/) {}
   virtual void mark_written(nb::handle /*array*/) {}
 
  protected:

@@ -8,12 +8,18 @@
 namespace sumexp::python {
 namespace {
 
+// Such as a Fraction or a Decimal.
+bool is_other_number(nb::handle object) {
+  return PyType_GetSlot(Py_TYPE(object.ptr()), Py_nb_float) != nullptr && PySequence_Check(object.ptr()) == 0 &&
+         ArrayKind::of(object) == nullptr && !nb::isinstance(object, imported<"numpy", "generic">());
+}
+
 // Python's own numbers yield to the other operand's dtype. NumPy's scalars keep theirs, as 0-d arrays.
 Operand take_operand(Call& call, const char* role) {
   PyObject* const object = call.peek().ptr();
   if (PyBool_Check(object)) return call.flag(role);
   if (PyFloat_CheckExact(object)) return call.number(role);
-  if (!PyLong_Check(object)) return call.array(role);
+  if (!PyLong_Check(object)) return is_other_number(object) ? Operand(call.number(role)) : call.array_or_scalar(role);
   if (std::int64_t number = 0; nb::try_cast(call.peek(), number)) return call.integer(role);
   if (std::uint64_t number = 0; nb::try_cast(call.peek(), number)) return nb::cast<std::uint64_t>(call.next());
   return call.number(role);

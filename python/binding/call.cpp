@@ -1,6 +1,7 @@
 // The half of Call that deals with arrays and memory.
 #include "binding/call.hpp"
 
+#include "api/map_call.hpp"
 #include "binding/numpy_kind.hpp"
 #include "binding/planning.hpp"
 #include "binding/torch_kind.hpp"
@@ -11,10 +12,7 @@ namespace {
 
 // Owns memory that is an array of the caller's library.
 struct ArrayOwner {
-  void operator()(void* /*data*/) const {
-    const nb::gil_scoped_acquire acquired;
-    array.dec_ref();
-  }
+  void operator()(void* /*data*/) const { release_object(array); }
 
   nb::handle array;
   View whole;
@@ -28,8 +26,10 @@ bool same_layout(const View& a, const View& b) {
 
 Call::Call(const char* name, const nb::tuple& arguments) : name_(name), arguments_(arguments) {
   for (const nb::handle argument : arguments) {
-    kind_ = ArrayKind::of(argument);
-    if (kind_ != nullptr) break;
+    ArrayKind* const kind = ArrayKind::of(argument);
+    if (kind == nullptr || kind->is_number(argument)) continue;
+    kind_ = kind;
+    break;
   }
 }
 
@@ -47,53 +47,50 @@ std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* role) {
     return tensor;
   } catch (const Error& error) {
     fail(error.kind(), "cannot take ", role, ": ", error.what());
-  } catch (const nb::python_error& error) {
-    fail(ErrorKind::value, "cannot take ", role, ": ", nb::str(error.value()).c_str());
   } catch (const TensorWithoutMemory& error) {
     throw TensorWithoutMemory(std::string(name_) + ": cannot take " + role + ": " + error.what());
   }
 }
 
-View Call::read(nb::handle object, const char* role) {
-  std::optional<Tensor> tensor = read_as_it_is(object, role);
+Call::Plain Call::read_plain(nb::handle object, const char* role) {
+  nb::handle array = object;
+  std::optional<Tensor> tensor = read_as_it_is(array, role);
   if (!tensor) {
-    copies_.push_back(imported<"sumexp._inputs", "as_array">()(object, name_, role));
-    tensor = read_as_it_is(copies_.back(), role);
+    array = copies_.emplace_back(imported<"sumexp._inputs", "as_array">()(object, name_, role));
+    tensor = read_as_it_is(array, role);
     if (!tensor) fail_type(object, role, "an array");
-    PyObject* given = object.ptr();
-    const bool has_no_device =
-        PyList_Check(given) || PyTuple_Check(given) || PyFloat_Check(given) || PyLong_Check(given);
-    if (device_.is_cuda() && has_no_device && !tensor->device().is_cuda())
-      tensor = to_device(*tensor, device_, context());
+    const bool is_list = PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+    if (device_.is_cuda() && is_list) tensor = to_device(*tensor, device_, context());
   }
-  if (tensor->owner()) owners_.push_back(tensor->owner());
   if (!device_.is_cuda()) device_ = tensor->device();
   elements_ += std::min(tensor->size(), kLongCall);
-  return static_cast<const View&>(*tensor);
+  return {std::move(*tensor), array};
+}
+
+View Call::read(nb::handle object, const char* role) {
+  View view = read_plain(object, role).view;
+  if (!device_.is_cuda() || view.rank() != 0 || view.device().is_cuda()) return view;
+  // A copy would wait for the GPU, and could not be captured in a graph.
+  const Context prepared = context();
+  View scalar = empty({}, view.dtype(), device_, prepared);
+  fill(scalar, view.data(), prepared);
+  return scalar;
 }
 
 Tensor Call::share(nb::handle object, const char* role) {
-  const std::size_t copies = copies_.size();
-  const std::size_t owners = owners_.size();
-  const View view = read(object, role);
-  if (owners_.size() > owners) return {view, owners_.back()};
-  const nb::handle array = copies_.size() > copies ? copies_.back() : object;
-  return {view, std::shared_ptr<void>(array.inc_ref().ptr(), [](void* held) {
-            if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire acquired;
-            Py_DECREF(held);
-          })};
+  const auto [view, array] = read_plain(object, role);
+  if (view.owner()) return {view, nullptr};
+  return {view, std::shared_ptr<PyObject>(array.inc_ref().ptr(), release_object)};
 }
 
 View Call::out(const char* role) {
   out_ = next();
-  if (ArrayKind::of(out_) == nullptr && !nb::isinstance(out_, imported<"numpy", "ndarray">())) {
-    fail_type(out_, role, "an array");
-  }
-  const std::size_t copies = copies_.size();
-  const View view = read(out_, role);
-  if (copies_.size() > copies) out_copy_ = copies_.back();
-  return view;
+  ArrayKind* const kind = ArrayKind::of(out_);
+  if (kind == nullptr && !nb::isinstance(out_, imported<"numpy", "ndarray">())) fail_type(out_, role, "an array");
+  if (kind != nullptr) named(name_, [&] { kind->check_writable(out_); });
+  Plain plain = read_plain(out_, role);
+  if (!plain.array.is(out_)) out_copy_ = plain.array;
+  return std::move(plain.view);
 }
 
 nb::object Call::written() {
@@ -114,7 +111,7 @@ Context Call::context() {
 }
 
 Tensor Call::allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) {
-  const nb::gil_scoped_acquire acquired;
+  const WithGil acquired;
   Allocation allocation = kind_->allocate(shape, strides, dtype, device);
   const View view(allocation.data, dtype, shape, strides, device);
   return {view, std::shared_ptr<void>(allocation.data, ArrayOwner{allocation.array.release(), view})};
@@ -123,7 +120,7 @@ Tensor Call::allocate(const Dims& shape, const Dims& strides, DType dtype, Devic
 nb::object Call::wrap(const Tensor& result) {
   const auto* owner = std::get_deleter<ArrayOwner>(result.owner());
   if (owner != nullptr && same_layout(owner->whole, result)) return nb::borrow(owner->array);
-  return kind_->adopt(result);
+  return kind_->place(kind_->adopt(result), arguments_);
 }
 
 }  // namespace sumexp::python

@@ -16,7 +16,7 @@ namespace sumexp::python {
 //   const DType dtype = call.dtype("dtype");
 //   return call.wrap(call.run([&](const Context& context) { return astype(x, dtype, context); }));
 //
-// Results are of the kind of the first array among the arguments.
+// Results are of the kind of the first array among the arguments that is more than a number.
 class Call : private Allocator {
  public:
   Call(const char* name, const nb::tuple& arguments);
@@ -24,6 +24,8 @@ class Call : private Allocator {
   // Each of these takes the next argument. Errors name it by its `role`.
   nb::handle next();
   View array(const char* role) { return read(next(), role); }
+  // For an operation that takes a 0-d array in the host's memory on any device.
+  View array_or_scalar(const char* role) { return read_plain(next(), role).view; }
   double number(const char* role) { return to_number(next(), role); }
   std::int64_t integer(const char* role) { return to_integer(next(), role); }
   Numbers numbers(const char* role);
@@ -46,20 +48,20 @@ class Call : private Allocator {
   [[nodiscard]] bool has_next() const { return taken_ < arguments_.size(); }
   [[nodiscard]] nb::handle peek() const;
   // The memory of an array, or of what NumPy makes of the object. It lasts as long as the call.
+  // Lists and scalars go to the GPU if an earlier array is there.
   View read(nb::handle object, const char* role);
   // The same, for as long as the tensor lasts.
   Tensor share(nb::handle object, const char* role);
+  // The object itself if its memory holds its values, and otherwise a copy.
+  nb::handle plain(nb::handle object, const char* role) { return read_plain(object, role).array; }
 
   // Calls `body(context)` on the caller's stream, threads and allocator, without the GIL if it may take long.
   template <class Body>
   auto run(Body&& body) {
     const Context prepared = context();
-    std::optional<nb::gil_scoped_release> released;
-    std::optional<host::BorrowedThreads> borrowed;
-    if (!device_.is_cuda() && elements_ >= kLongCall) {
-      borrowed.emplace(kind_->threads());
-      released.emplace();
-    }
+    const host::BorrowedThreads borrowed(kind_->threads());
+    std::optional<WithoutGil> released;
+    if (!device_.is_cuda() && elements_ >= kLongCall) released.emplace();
     return body(prepared);
   }
 
@@ -77,11 +79,20 @@ class Call : private Allocator {
  private:
   static constexpr std::int64_t kLongCall = 4096;  // elements in all operands
 
+  struct Plain {
+    View view;
+    nb::handle array;  // the argument, or a copy that lasts as long as the call
+  };
+
   Tensor allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override;
   Context context();
+  Plain read_plain(nb::handle object, const char* role);
   std::optional<Tensor> read_as_it_is(nb::handle object, const char* role);
-  double to_number(nb::handle object, const char* role) const;
-  std::int64_t to_integer(nb::handle object, const char* role) const;
+  // Fails for the pending Python error, which passes unchanged unless it is a refusal of the argument.
+  [[noreturn]] void fail_conversion(nb::handle object, const char* role, const char* expected) const;
+  void check_single(nb::handle object, const char* role, const char* expected);
+  double to_number(nb::handle object, const char* role);
+  std::int64_t to_integer(nb::handle object, const char* role);
   [[nodiscard]] int narrow_axis(std::int64_t axis) const;
 
   const char* name_;
@@ -93,7 +104,6 @@ class Call : private Allocator {
   nb::handle out_;
   nb::handle out_copy_;  // stands in for an `out` that cannot be written directly
   std::vector<nb::object> copies_;
-  std::vector<std::shared_ptr<void>> owners_;
 };
 
 }  // namespace sumexp::python

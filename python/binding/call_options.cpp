@@ -11,10 +11,10 @@ namespace {
 
 // A 0-d array has the protocol, but no length.
 bool is_sequence(nb::handle object) {
+  if (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr())) return true;
   if (PySequence_Check(object.ptr()) == 0 || PyUnicode_Check(object.ptr())) return false;
-  const bool has_length = PySequence_Size(object.ptr()) >= 0;
-  PyErr_Clear();
-  return has_length;
+  const nb::object rank = optional_attribute(object, "ndim");
+  return rank.is_valid() ? nb::cast<int>(rank) > 0 : optional_attribute(object, "__len__").is_valid();
 }
 
 double only_value(const View& view) {
@@ -35,20 +35,39 @@ nb::handle Call::next() {
 }
 
 void Call::fail_type(nb::handle object, const char* role, const char* expected) const {
-  PyErr_Clear();
-  fail(ErrorKind::type, role, " must be ", expected, ", not ", nb::str(imported<"reprlib", "repr">()(object)).c_str());
+  const auto shown = nb::steal<nb::str>(PyUnicode_FromFormat("%.60R", object.ptr()));
+  if (!shown.is_valid()) throw nb::python_error();
+  fail(ErrorKind::type, role, " must be ", expected, ", not ", shown.c_str());
 }
 
-double Call::to_number(nb::handle object, const char* role) const {
+void Call::fail_conversion(nb::handle object, const char* role, const char* expected) const {
+  try {
+    throw nb::python_error();
+  } catch (const nb::python_error& error) {
+    if (!is_refusal(error)) throw;
+  }
+  fail_type(object, role, expected);
+}
+
+// An array's own library would read its value without checking that it has memory.
+void Call::check_single(nb::handle object, const char* role, const char* expected) {
+  if (ArrayKind::of(object) == nullptr) return;
+  const std::optional<Tensor> tensor = read_as_it_is(object, role);
+  if (tensor && tensor->size() != 1) fail_type(object, role, expected);
+}
+
+double Call::to_number(nb::handle object, const char* role) {
+  check_single(object, role, "a number");
   const double number = PyFloat_AsDouble(object.ptr());
-  if (number == -1 && PyErr_Occurred() != nullptr) fail_type(object, role, "a number");
+  if (number == -1 && PyErr_Occurred() != nullptr) fail_conversion(object, role, "a number");
   return number;
 }
 
-std::int64_t Call::to_integer(nb::handle object, const char* role) const {
+std::int64_t Call::to_integer(nb::handle object, const char* role) {
+  check_single(object, role, "an integer");
   int overflow = 0;
   const std::int64_t integer = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
-  if (integer == -1 && PyErr_Occurred() != nullptr) fail_type(object, role, "an integer");
+  if (integer == -1 && PyErr_Occurred() != nullptr) fail_conversion(object, role, "an integer");
   if (overflow != 0) fail(ErrorKind::value, role, " does not fit in 64 bits");
   return integer;
 }
@@ -56,7 +75,7 @@ std::int64_t Call::to_integer(nb::handle object, const char* role) const {
 Numbers Call::numbers(const char* role) {
   const nb::handle object = next();
   if (PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr())) return to_number(object, role);
-  const View view = read(object, role);
+  const View view = read_plain(object, role).view;
   // A scalar on the host serves a call on any device.
   if (view.rank() == 0 && !view.device().is_cuda()) return only_value(view);
   return view;
@@ -64,8 +83,10 @@ Numbers Call::numbers(const char* role) {
 
 bool Call::flag(const char* role) {
   const nb::handle object = next();
-  const int truth = PyUnicode_Check(object.ptr()) ? -1 : PyObject_IsTrue(object.ptr());
-  if (truth < 0) fail_type(object, role, "True or False");
+  if (PyUnicode_Check(object.ptr())) fail_type(object, role, "True or False");
+  check_single(object, role, "True or False");
+  const int truth = PyObject_IsTrue(object.ptr());
+  if (truth < 0) fail_conversion(object, role, "True or False");
   return truth != 0;
 }
 
@@ -74,7 +95,8 @@ DType Call::dtype(const char* role) {
   nb::object name;
   try {
     name = imported<"sumexp._inputs", "dtype_name">()(object);
-  } catch (const nb::python_error&) {
+  } catch (const nb::python_error& error) {
+    if (!is_refusal(error, "dtype_name")) throw;
     fail_type(object, role, "a dtype");
   }
   const auto text = nb::cast<std::string_view>(name);

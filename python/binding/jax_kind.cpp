@@ -1,4 +1,5 @@
 #include "binding/dlpack.hpp"
+#include "core/fail.hpp"
 #include "sumexp/storage.hpp"
 
 namespace sumexp::python {
@@ -11,6 +12,8 @@ class JaxKind : public ArrayKind {
   JaxKind() noexcept : ArrayKind("a JAX array") {}
 
   std::optional<Tensor> read(nb::handle array) override {
+    if (nb::cast<bool>(array.attr("is_deleted")())) fail(ErrorKind::runtime, "it has been deleted or donated");
+    if (!nb::cast<bool>(array.attr("is_fully_addressable"))) fail(ErrorKind::value, "other processes hold parts of it");
     const Tensor tensor = from_capsule(imported<"sumexp._jax", "to_capsule">()(array));
     return Tensor({tensor.data(), tensor.dtype(), tensor.shape(), tensor.strides(), tensor.device(), false},
                   tensor.owner());
@@ -23,11 +26,15 @@ class JaxKind : public ArrayKind {
     }
     const Tensor dense = tensor.strides() == View::c_strides(tensor.shape()) ? tensor : contiguous(tensor);
     if (dense.device().is_cuda()) {
-      const nb::gil_scoped_release released;
+      const WithoutGil released;
       synchronize(dense.device());
     }
     const DLDevice device = to_dlpack(dense.device());
     return imported<"sumexp._jax", "from_capsule">()(to_capsule(dense, false), +device.device_type, device.device_id);
+  }
+
+  nb::object place(nb::object result, const nb::tuple& arguments) override {
+    return imported<"sumexp._jax", "place">()(result, arguments);
   }
 
  protected:

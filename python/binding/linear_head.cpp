@@ -65,7 +65,7 @@ class Training {
   [[nodiscard]] HeadShard read_shard(nb::handle vocabulary) const {
     const auto field = [&](const char* name) { return nb::cast<std::int64_t>(vocabulary.attr(name)); };
     return {field("first"), field("size"), field("widest"), [&call = call_, vocabulary](const Tensor& states) {
-              const nb::gil_scoped_acquire acquired;
+              const WithGil acquired;
               return call.share(vocabulary.attr("gather")(call.wrap(states)), "states");
             }};
   }

@@ -75,8 +75,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
   const nb::exception<TensorWithoutMemory> registered(module, "TensorWithoutMemory", PyExc_TypeError);
-  module.def("run", run);
-  module.def("run_kernel", run_kernel);
+  module.def("run", run, nb::call_guard<InCall>());
+  module.def("run_kernel", run_kernel, nb::call_guard<InCall>());
   for (const auto define : definitions()) define(module);
 }
 

@@ -22,6 +22,8 @@ class NumPyKind : public ArrayKind {
 
   std::optional<Tensor> read(nb::handle object) override {
     auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+    const bool may_be_number = PyArray_TYPE(array) == NPY_OBJECT || PyArray_TYPE(array) == NPY_LONGDOUBLE;
+    if (may_be_number && PyArray_NDIM(array) == 0) return {};
     const DType dtype = from_numpy_dtype(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
     if (!PyArray_ISNOTSWAPPED(array) || !PyArray_ISALIGNED(array)) return {};
     const auto rank = static_cast<std::size_t>(PyArray_NDIM(array));
@@ -29,6 +31,10 @@ class NumPyKind : public ArrayKind {
     for (std::int64_t& stride : strides) stride >>= std::countr_zero(static_cast<unsigned>(size_of(dtype)));
     const Dims shape(std::span(PyArray_DIMS(array), rank));
     return Tensor({PyArray_DATA(array), dtype, shape, strides, cpu(), PyArray_ISWRITEABLE(array) != 0}, nullptr);
+  }
+
+  [[nodiscard]] bool is_number(nb::handle array) const override {
+    return PyArray_NDIM(reinterpret_cast<PyArrayObject*>(array.ptr())) == 0;
   }
 
   // A 0-d result becomes a scalar, as from NumPy's own functions.
@@ -71,7 +77,7 @@ DType from_numpy_dtype(nb::handle dtype) {
 }
 
 nb::object to_numpy_dtype(DType dtype) {
-  if (dtype == DType::bfloat16) return imported<"sumexp._inputs", "numpy_bfloat16">()();
+  if (dtype == DType::bfloat16) return imported<"numpy", "dtype">()(imported<"ml_dtypes", "bfloat16">());
   return nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(kTypeNumbers.at(static_cast<int>(dtype)))));
 }
 

@@ -50,6 +50,7 @@ const Definitions kClass([](nb::module_& module) {
       .def_prop_ro(
           "broadcasted", [](const Tensor& x) { return x.broadcasted(); },
           "Whether a dimension longer than 1 has stride 0.")
+      .def_prop_ro("_writable", [](const Tensor& x) { return x.writable(); })
       .def_prop_ro("_gpu", [](const Tensor& x) { return x.device().is_cuda() ? x.device().index : -1; })
       .def(
           "is_contiguous", [](const Tensor& x) { return x.is_contiguous(); }, "Whether it is dense in C order.")
@@ -62,10 +63,8 @@ const Definitions kClass([](nb::module_& module) {
       .def("_select", [](const Tensor& x, int axis, std::int64_t index) { return to_python(x.select(axis, index)); })
       .def("_unsqueeze", [](const Tensor& x, int axis) { return to_python(x.unsqueeze(axis)); })
       .def("_capsule", capsule_of, nb::arg(), nb::arg().none());
-  module.def("release_gpu_cache", release_gpu_cache, nb::call_guard<nb::gil_scoped_release>(),
-             "Returns the GPU memory of dropped tensors to the driver.");
-  module.def(
-      "synchronize", [](std::int64_t gpu) { synchronize(device_of(gpu)); }, nb::call_guard<nb::gil_scoped_release>());
+  module.def("release_gpu_cache", release_gpu_cache, nb::call_guard<WithoutGil>());
+  module.def("synchronize", [](std::int64_t gpu) { synchronize(device_of(gpu)); }, nb::call_guard<WithoutGil>());
 });
 
 template <auto kMake>
@@ -84,6 +83,11 @@ const Kernel kFromDLPack("from_dlpack", [](Call& call) {
   return to_python(named("from_dlpack", [&] { return from_capsule(call.next()); }));
 });
 
+const Kernel kForDLPack("for_dlpack", [](Call& call) {
+  call.rename("from_dlpack");
+  return nb::borrow(call.plain(call.next(), "the array"));
+});
+
 const Kernel kPermute("transpose", [](Call& call) {
   const Tensor x = call.share(call.next(), "x");
   return to_python(x.permute(call.dims("axes")));
@@ -99,7 +103,7 @@ const Kernel kToDevice("to_device", [](Call& call) {
   const View x = call.array("x");
   const Device device = device_of(call.integer("device"));
   const Tensor moved = [&] {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     return to_device(x, device);
   }();
   return to_python(moved);

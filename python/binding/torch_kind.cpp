@@ -4,9 +4,9 @@
 
 #include "binding/dlpack.hpp"
 #include "binding/module.hpp"
-#include "binding/torch_storages.hpp"
 #include "binding/torch_threads.hpp"
 #include "core/fail.hpp"
+#include "cpu/memory.hpp"
 
 // Only PyTorch's Python API is used, so the extension is built without it and serves all its versions.
 namespace sumexp::python {
@@ -21,8 +21,22 @@ nb::object checked(PyObject* result) {
 bool is_true(PyObject* result) { return checked(result).ptr() == Py_True; }
 
 template <Literal kName>
+nb::handle private_name() {
+  return imported<"sumexp._torch_private", kName>();
+}
+
+template <Literal kName>
 PyObject* ask_torch() {
-  return PyObject_CallNoArgs(imported<"torch._C", kName>().ptr());
+  return PyObject_CallNoArgs(private_name<kName>().ptr());
+}
+
+template <Literal kMethod>
+PyObject* ask(nb::handle object) {
+  return PyObject_CallMethodNoArgs(object.ptr(), interned<kMethod>().ptr());
+}
+
+bool is_zero_tensor(nb::handle tensor) {
+  return is_true(PyObject_CallOneArg(private_name<"is_zero_tensor">().ptr(), tensor.ptr()));
 }
 
 bool is_plain_type(nb::handle type) {
@@ -32,8 +46,8 @@ bool is_plain_type(nb::handle type) {
 const DLPackExchangeAPI& exchange() {
   static const DLPackExchangeAPI* api = nullptr;
   if (api == nullptr) {
-    const nb::object capsule = nb::getattr(imported<"torch", "Tensor">(), "__dlpack_c_exchange_api__", nb::none());
-    if (capsule.is_none()) fail(ErrorKind::runtime, "PyTorch 2.10 or newer is needed");
+    const nb::object capsule = optional_attribute(imported<"torch", "Tensor">(), "__dlpack_c_exchange_api__");
+    if (!capsule.is_valid()) fail(ErrorKind::runtime, "PyTorch 2.10 or newer is needed");
     api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(capsule).data());
   }
   return *api;
@@ -42,8 +56,7 @@ const DLPackExchangeAPI& exchange() {
 nb::handle torch_dtype(DType dtype) {
   static std::array<nb::handle, static_cast<int>(DType::uint64) + 1> known;
   nb::handle& found = known.at(static_cast<int>(dtype));
-  if (!found.is_valid())
-    found = nb::getattr(nb::module_::import_("torch"), std::string(name_of(dtype)).c_str()).release();
+  if (!found.is_valid()) found = nb::getattr(import_module("torch"), std::string(name_of(dtype)).c_str()).release();
   return found;
 }
 
@@ -67,14 +80,57 @@ nb::object layout_arguments(const Dims& shape, const Dims& strides, DType dtype)
   return arguments;
 }
 
+DLTensor describe(nb::handle tensor) {
+  DLTensor described{};
+  if (exchange().dltensor_from_py_object_no_sync(tensor.ptr(), &described) == 0) return described;
+  try {
+    throw nb::python_error();
+  } catch (const nb::python_error& error) {
+    if (!is_refusal(error)) throw;
+    const std::string message = nb::str(error.value()).c_str();
+    throw TensorWithoutMemory(message.substr(0, message.find('\n')));  // a C++ stack trace follows
+  }
+}
+
+// PyTorch describes a tensor as its storage's address plus an offset, whether or not there is such memory.
+// False for a tensor that stands for zeros.
+bool check_memory(nb::handle tensor, const DLTensor& described) {
+  std::int64_t last = 0;
+  for (int d = 0; d < described.ndim; ++d) {
+    if (described.shape[d] == 0) return true;
+    last += (described.shape[d] - 1) * described.strides[d];
+  }
+  const std::int64_t element = described.dtype.bits / 8;
+  const std::int64_t offset = nb::cast<std::int64_t>(checked(ask<"storage_offset">(tensor))) * element;
+  const std::int64_t needed = offset + (last + 1) * element;
+  const auto held = nb::cast<std::int64_t>(checked(ask<"nbytes">(checked(ask<"untyped_storage">(tensor)))));
+  const bool has_address =
+      std::cmp_not_equal(reinterpret_cast<std::uintptr_t>(described.data) + described.byte_offset, offset);
+  if (!has_address && is_zero_tensor(tensor)) return false;
+  if (held < needed) {
+    fail(ErrorKind::runtime, "its storage has been freed or shrunk: it has ", held, " bytes, and the tensor needs ",
+         needed);
+  }
+  if (!has_address) throw TensorWithoutMemory("it has no memory of its own");
+  return true;
+}
+
 class TorchKind : public ArrayKind {
  public:
   TorchKind() noexcept : ArrayKind("a PyTorch tensor") {}
 
   std::optional<Tensor> read(nb::handle tensor) override {
-    const View view = from_dlpack(describe(tensor));
-    if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), interned<"is_neg">().ptr()))) return {};
-    return Tensor(view, nullptr);
+    DLTensor described{};
+    try {
+      described = describe(tensor);
+    } catch (const TensorWithoutMemory&) {
+      const bool has_escaped =
+          nb::cast<bool>(private_name<"is_batched">()(tensor)) && !is_true(ask_torch<"is_functorch_active">());
+      if (has_escaped) fail(ErrorKind::runtime, "it has escaped from a function under vmap");
+      throw;
+    }
+    if (!check_memory(tensor, described) || is_true(ask<"is_neg">(tensor))) return {};
+    return Tensor(from_dlpack(described), nullptr);
   }
 
   CUstream_st* stream(Device device) override {
@@ -83,32 +139,27 @@ class TorchKind : public ArrayKind {
     return static_cast<CUstream_st*>(stream);
   }
 
-  [[nodiscard]] const host::ForeignPool* threads() const override { return torch_threads(); }
+  [[nodiscard]] const host::ForeignPool* threads() const override { return &torch_threads(); }
 
   [[nodiscard]] bool allocates() const override { return true; }
 
   // The first two are what compiled PyTorch code allocates with, in half the time of torch.empty_strided.
   // DLPack's allocator would give tensors that cannot be resized, and on which record_stream does nothing.
   Allocation allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override {
-    const auto empty_with = [&](nb::handle empty, auto&&... more) {
-      nb::object arguments = layout_arguments(shape, strides, dtype);
-      if constexpr (sizeof...(more) > 0) arguments = arguments + nb::make_tuple(more...);
-      nb::object tensor = checked(PyObject_Call(empty.ptr(), arguments.ptr(), nullptr));
-      return Allocation{describe(tensor).data, std::move(tensor)};
-    };
+    const nb::object layout = layout_arguments(shape, strides, dtype);
+    nb::object tensor;
     if (!device.is_cuda()) {
-      const std::size_t bytes = shape.product() * size_of(dtype);
-      const nb::object storage = bytes < kLeastReusedBytes ? nb::object() : unused_storage(bytes);
-      if (storage.is_valid()) return empty_with(imported<"sumexp._torch", "empty_on_storage">(), storage);
-      Allocation allocation = empty_with(imported<"torch._C._dynamo.guards", "_empty_strided_cpu">());
-      if (bytes >= kLeastReusedBytes) remember_storage(allocation.array, bytes);
-      return allocation;
+      tensor = checked(PyObject_Call(private_name<"empty_on_cpu">().ptr(), layout.ptr(), nullptr));
+    } else if (is_current(device)) {
+      tensor = checked(PyObject_Call(private_name<"empty_on_current_gpu">().ptr(), layout.ptr(), nullptr));
+    } else {
+      tensor =
+          imported<"torch", "empty_strided">()(layout[0], layout[1], nb::arg("dtype") = layout[2],
+                                               nb::arg("device") = imported<"torch", "device">()("cuda", device.index));
     }
-    static const bool is_only_gpu = cuda_device_count() == 1;
-    if (is_only_gpu || nb::cast<int>(checked(ask_torch<"_cuda_getDevice">())) == device.index) {
-      return empty_with(imported<"torch._C._dynamo.guards", "_empty_strided_cuda">());
-    }
-    return empty_with(imported<"sumexp._torch", "empty_on_gpu">(), device.index);
+    void* const data = describe(tensor).data;
+    if (!device.is_cuda()) host::prefer_huge_pages(data, shape.product() * size_of(dtype));
+    return {data, std::move(tensor)};
   }
 
   nb::object adopt(const Tensor& tensor) override {
@@ -117,39 +168,35 @@ class TorchKind : public ArrayKind {
     return nb::steal(static_cast<PyObject*>(object));
   }
 
-  void mark_written(nb::handle tensor) override {
-    imported<"torch._C", "_increment_version">()(nb::make_tuple(tensor));
+  void check_writable(nb::handle tensor) override {
+    if (is_zero_tensor(tensor)) fail(ErrorKind::runtime, "out is a ZeroTensor, which has no memory to write into");
+    if (is_true(ask<"is_inference">(tensor)) && !nb::cast<bool>(imported<"torch", "is_inference_mode_enabled">()())) {
+      fail(ErrorKind::runtime, "out is an inference tensor, which cannot be written outside inference mode");
+    }
   }
+
+  void mark_written(nb::handle tensor) override { private_name<"increment_versions">()(nb::make_tuple(tensor)); }
 
  protected:
   bool includes(nb::handle type) override { return derives_from(type, "torch", "Tensor"); }
 
  private:
-  static DLTensor describe(nb::handle tensor) {
-    DLTensor described{};
-    if (exchange().dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
-      const std::string message = nb::str(nb::python_error().value()).c_str();
-      throw TensorWithoutMemory(message.substr(0, message.find('\n')));  // a C++ stack trace follows
-    }
-    return described;
+  static bool is_current(Device gpu) {
+    static const bool is_only_gpu = cuda_device_count() == 1;
+    return is_only_gpu || nb::cast<int>(checked(ask_torch<"current_gpu">())) == gpu.index;
   }
 };
 
 TorchKind kind;
 
-bool is_transforming() {
-  return is_true(ask_torch<"_are_functorch_transforms_active">()) ||
-         nb::cast<int>(checked(ask_torch<"_len_torch_dispatch_stack">())) > 0 || is_true(ask_torch<"_is_tracing">()) ||
-         nb::cast<int>(imported<"torch.autograd", "forward_ad">().attr(interned<"_current_level">())) >= 0;
-}
-
 // Whether PyTorch's own functions would take this input as it is, and give a result like it: it is a plain, contiguous
 // tensor of floats on one of our devices, outside autocast.
 bool is_plain_input(nb::handle tensor) {
-  if (!is_plain_type(tensor.type()) || is_true(ask_torch<"_is_any_autocast_enabled">())) return false;
+  if (!is_plain_type(tensor.type()) || is_true(ask_torch<"is_any_autocast_enabled">())) return false;
   DLTensor described{};
-  if (exchange().dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
-    PyErr_Clear();
+  try {
+    described = describe(tensor);
+  } catch (const TensorWithoutMemory&) {
     return false;
   }
   std::int64_t dense = 1;
@@ -161,7 +208,9 @@ bool is_plain_input(nb::handle tensor) {
          (device == kDLCPU || (device == kDLCUDA && SUMEXP_HAS_CUDA));
 }
 
-const Definitions kTorch([](nb::module_& module) { module.def("is_plain_input", is_plain_input, nb::arg().none()); });
+const Definitions kTorch([](nb::module_& module) {
+  module.def("is_plain_input", is_plain_input, nb::arg().none(), nb::call_guard<InCall>());
+});
 
 }  // namespace
 
@@ -174,8 +223,10 @@ TorchLayer torch_layer_for(const nb::tuple& arguments) {
     has_tensor = true;
     requires_grad = requires_grad || is_true(PyObject_GetAttr(argument.ptr(), interned<"requires_grad">().ptr()));
   }
-  if (has_tensor && is_transforming()) return TorchLayer::dispatcher;
-  return requires_grad && is_true(ask_torch<"is_grad_enabled">()) ? TorchLayer::autograd : TorchLayer::none;
+  if (has_tensor && is_true(ask_torch<"is_transforming">())) return TorchLayer::dispatcher;
+  return requires_grad && is_true(PyObject_CallNoArgs(imported<"torch", "is_grad_enabled">().ptr()))
+             ? TorchLayer::autograd
+             : TorchLayer::none;
 }
 
 }  // namespace sumexp::python

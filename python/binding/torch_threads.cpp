@@ -28,11 +28,12 @@ bool is_child_of_fork() {
 // Through PyTorch's stable C interface, whose functions return 0 for success.
 class TorchThreads : public host::ForeignPool {
  public:
-  [[nodiscard]] bool is_usable() const { return count_ != nullptr && parallel_for_ != nullptr && getpid() == process_; }
+  // In a child of fork they may hang.
+  [[nodiscard]] bool can_run() const override { return parallel_for_ != nullptr && getpid() == process_; }
 
   [[nodiscard]] int threads() const override {
     std::uint32_t count = 0;
-    return count_(&count) == 0 ? static_cast<int>(count) : 0;
+    return count_ != nullptr && count_(&count) == 0 ? static_cast<int>(count) : 1;
   }
 
   void run(int count, host::RangeBody body) const override {
@@ -72,10 +73,10 @@ class TorchThreads : public host::ForeignPool {
 
 }  // namespace
 
-const host::ForeignPool* torch_threads() {
+const host::ForeignPool& torch_threads() {
   // Never destroyed: a call may still run on another thread at exit.
   static const auto* const pool = new TorchThreads;
-  return pool->is_usable() ? pool : nullptr;
+  return *pool;
 }
 
 }  // namespace sumexp::python

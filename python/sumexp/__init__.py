@@ -4,6 +4,8 @@ Each function takes NumPy, PyTorch, CuPy or JAX arrays without copying them, and
 device. PyTorch tensors get autograd.
 """
 
+import contextlib
+
 from sumexp import _core
 from sumexp._arrays import (
     add,
@@ -25,7 +27,10 @@ from sumexp._arrays import (
     subtract,
     sum_to,
 )
-from sumexp._core import (
+from sumexp._explain import explain
+from sumexp._linear_head import linear_cross_entropy, linear_token_logprobs
+from sumexp._losses import cross_entropy, kl_divergence, token_logprobs
+from sumexp._settings import (
     cpu_instruction_set,
     cuda_device_count,
     get_num_threads,
@@ -33,9 +38,6 @@ from sumexp._core import (
     release_gpu_cache,
     set_num_threads,
 )
-from sumexp._explain import explain
-from sumexp._linear_head import linear_cross_entropy, linear_token_logprobs
-from sumexp._losses import cross_entropy, kl_divergence, token_logprobs
 from sumexp._softmax import (
     log_softmax,
     log_softmax_backward,
@@ -47,6 +49,9 @@ from sumexp._softmax import (
     topk_softmax,
 )
 from sumexp._tensor import Tensor, empty, from_dlpack, from_numpy, synchronize, to_numpy, zeros
+
+with contextlib.suppress(ImportError):  # it is optional
+    from sumexp import _threadpoolctl  # noqa: F401
 
 __version__ = _core.version
 

@@ -1,6 +1,8 @@
 """Conversions that the binding asks for when it cannot read an argument as it is."""
 
+import contextlib
 import functools
+import numbers
 import sys
 from typing import Any
 
@@ -10,21 +12,38 @@ import numpy as np
 def as_array(value: Any, operation: str, role: str) -> Any:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return value.resolve_neg()
+        from sumexp._torch_private import is_zero_tensor
+
+        return torch.zeros_like(value) if is_zero_tensor(value) else value.resolve_neg()
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(value, jax.core.Tracer):
         raise TypeError(f"{operation}: {role} is traced by JAX: call sumexp outside jit, grad and vmap")
-    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(value, getattr(masked, "MaskedArray", ())):
         raise TypeError(f"{operation}: {role} is a masked array: pass its data, and mask=~{role}.mask")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+            raise  # from Python code, such as a signal handler
         raise type(error)(f"{operation}: {role} is not an array: {error}") from None
+    if array.ndim == 0 and array.dtype.char in "Og":  # an object or a long double
+        if _is_number(array.item()):
+            with contextlib.suppress(OverflowError):
+                return np.asarray(float(array.item()))
+        raise TypeError(f"{operation}: cannot take {role}: {array.dtype} is not supported")
     if array.dtype.isnative and array.flags.aligned:
         return array
     copy = array.astype(array.dtype.newbyteorder("="))
     copy.flags.writeable = array.flags.writeable
     return copy
+
+
+def _is_number(value: object) -> bool:
+    """A Decimal is a Number, but neither Real nor Complex."""
+    return isinstance(value, numbers.Real) or (
+        isinstance(value, numbers.Number) and not isinstance(value, numbers.Complex)
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -35,11 +54,3 @@ def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     return str(np.dtype(dtype).name)
-
-
-@functools.cache
-def numpy_bfloat16() -> np.dtype[Any]:
-    import ml_dtypes
-
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -167,14 +168,19 @@ class Tensor(_core.TensorBase):
         copy: bool | None = None,
     ) -> object:
         shared = self
+        is_versioned = max_version is not None and max_version[0] >= 1
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if copy is False or dl_device[0] not in (_DLPACK_CPU, _DLPACK_CUDA):
                 raise BufferError(f"__dlpack__: cannot share a Tensor on {self.device} with device {dl_device}")
             shared = self.to_device("cpu" if dl_device[0] == _DLPACK_CPU else f"cuda:{dl_device[1]}")
         elif copy:
             shared = _run("contiguous", self)
+        elif not is_versioned and not self._writable:  # such a capsule cannot say that it is read-only
+            if copy is False:
+                raise BufferError("__dlpack__: a read-only Tensor can be shared only with max_version=(1, 0) or later")
+            shared = _run("contiguous", self)
         consumer = None if stream == _DLPACK_NO_STREAM else stream or _DLPACK_DEFAULT_STREAM
-        return shared._capsule(max_version is not None and max_version[0] >= 1, consumer)
+        return shared._capsule(is_versioned, consumer)
 
     def __neg__(self) -> Tensor:
         return _run("multiply", self, -1, None) if self.dtype.kind not in "ub" else _run("subtract", False, self, None)
@@ -214,10 +220,14 @@ def from_dlpack(array: Array) -> Tensor:
         return from_numpy(array)  # which also takes bfloat16
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"from_dlpack: a {type(array).__name__} has no __dlpack__")
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        array = _run("for_dlpack", array)  # PyTorch exports even a tensor that has no memory
     stream = _DLPACK_DEFAULT_STREAM if array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 3))
-    except TypeError:  # the protocol's way to tell a producer from before version 1
+    except TypeError as error:  # the protocol's way to tell a producer from before version 1
+        if "max_version" not in str(error):
+            raise
         capsule = array.__dlpack__(stream=stream)
     return _run("from_dlpack", capsule)
 

@@ -27,10 +27,14 @@ void copy_elements(const View& source, const View& out, const Context& context) 
                out.device(), context);
 }
 
+void fill(const View& out, void* value, const Context& context) {
+  const MapOperand number{{value, out.dtype()}, Dims::filled(out.rank(), 0), true};
+  dispatch_map({{}, {}, out.shape(), {map_operand(out, out.shape(), "out"), number}}, out.device(), context);
+}
+
 void fill_with_zeros(const View& out, const Context& context) {
   std::int64_t zero = 0;
-  const MapOperand number{{&zero, out.dtype()}, Dims::filled(out.rank(), 0), true};
-  dispatch_map({{}, {}, out.shape(), {map_operand(out, out.shape(), "out"), number}}, out.device(), context);
+  fill(out, &zero, context);
 }
 
 void scale_elements(const View& x, const View& factor, const View& out, const Context& context) {

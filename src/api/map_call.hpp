@@ -13,6 +13,8 @@ void dispatch_map(const MapProblem& problem, Device device, const Context& conte
 
 // Unchecked copies within one device. `source` broadcasts to `out`, and is converted.
 void copy_elements(const View& source, const View& out, const Context& context);
+// `value` has out's dtype and is in the host's memory. A GPU gets it as an argument of the kernel.
+void fill(const View& out, void* value, const Context& context);
 void fill_with_zeros(const View& out, const Context& context);
 // out = multiply_or_zero(x, factor), for a 0-d factor that is not rounded to x's dtype.
 // In place, a factor of 1 costs almost nothing.

@@ -1,6 +1,12 @@
 #include <cblas.h>
+#include <pthread.h>
 
+#include <charconv>
+#include <condition_variable>
 #include <mutex>
+#include <new>
+#include <string_view>
+#include <tuple>
 
 #include "cpu/products.hpp"
 
@@ -27,16 +33,60 @@ void call(Gemm gemm, const Product& product) {
        epilogue.accumulates ? 1 : 0, out.line<T>(0), layout_of(out, m, n).pitch);
 }
 
-struct Users {
-  std::mutex mutex;
-  int count = 0;
+// A build without threads names no number.
+int built_for_threads() {
+  constexpr std::string_view kKey = "MAX_THREADS=";
+  const std::string_view config = SUMEXP_BLAS(openblas_get_config)();
+  int threads = 1;
+  if (const std::size_t at = config.find(kKey); at != std::string_view::npos) {
+    std::from_chars(config.data() + at + kKey.size(), config.data() + config.size(), threads);
+  }
+  return threads;
+}
+
+struct Turns {
+  int most;
+  std::mutex mutex{};
+  std::condition_variable ended{};
+  int taken = 0;
+  int forks = 0;  // that are waiting
   int threads_before = 1;
 };
 
-Users& users() {
-  static Users all;
-  return all;
+Turns& turns();
+
+// A child would find OpenBLAS's own locks taken by threads that it does not have.
+void before_fork() {
+  std::unique_lock lock(turns().mutex);
+  ++turns().forks;
+  turns().ended.wait(lock, [] { return turns().taken == 0; });
+  --turns().forks;
+  std::ignore = lock.release();
 }
+
+void after_fork_in_parent() {
+  turns().mutex.unlock();
+  turns().ended.notify_all();
+}
+
+// The old condition variable still counts the parent's threads as waiting.
+void after_fork_in_child() {
+  const int most = turns().most;
+  new (&turns()) Turns{most};
+}
+
+Turns& turns() {
+  // Never destroyed: a call may still run on another thread at exit.
+  static Turns* const all = [] {
+    auto* created = new Turns{built_for_threads()};
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    return created;
+  }();
+  return *all;
+}
+
+// Made at load time: a child of a fork during its making would wait for that for ever.
+[[maybe_unused]] const Turns& made_early = turns();
 
 }  // namespace
 
@@ -45,17 +95,23 @@ void multiply_with_blas(const Product& product) {
   call<float>(SUMEXP_BLAS(cblas_sgemm), product);
 }
 
-SerialBlas::SerialBlas() {
-  const std::scoped_lock lock(users().mutex);
-  if (users().count++ > 0) return;
-  users().threads_before = SUMEXP_BLAS(openblas_get_num_threads)();
-  SUMEXP_BLAS(openblas_set_num_threads)(1);
+int most_blas_callers() { return turns().most; }
+
+BlasTurn::BlasTurn() {
+  Turns& all = turns();
+  std::unique_lock lock(all.mutex);
+  all.ended.wait(lock, [&] { return all.taken < all.most && all.forks == 0; });
+  if (all.taken++ > 0) return;
+  all.threads_before = SUMEXP_BLAS(openblas_get_num_threads)();
+  if (all.threads_before != 1) SUMEXP_BLAS(openblas_set_num_threads)(1);
 }
 
 // The program may use the same library itself.
-SerialBlas::~SerialBlas() {
-  const std::scoped_lock lock(users().mutex);
-  if (--users().count == 0) SUMEXP_BLAS(openblas_set_num_threads)(users().threads_before);
+BlasTurn::~BlasTurn() {
+  Turns& all = turns();
+  const std::scoped_lock lock(all.mutex);
+  if (--all.taken == 0 && all.threads_before != 1) SUMEXP_BLAS(openblas_set_num_threads)(all.threads_before);
+  all.ended.notify_all();
 }
 
 }  // namespace sumexp::host

@@ -175,13 +175,13 @@ void run_matmul(const MatmulProblem& given, const Context& context) {
                tiles.m, " x ", tiles.n)) {
     return;
   }
-  const std::optional<SerialBlas> serial =
-      tiles.kernel == Kernel::blas ? std::make_optional<SerialBlas>() : std::optional<SerialBlas>();
   const std::int64_t across = ceil_div<std::int64_t>(problem.n, tiles.n);
   const std::int64_t each = across * ceil_div<std::int64_t>(problem.m, tiles.m);
   const std::int64_t cost = cost_of(tiles.m, tiles.n, problem.k, tiles.dtype);
   parallel_for(each * problem.batch.product(), cost, [&](std::int64_t begin, std::int64_t end) {
     const Worker worker(problem, tiles);
+    std::optional<BlasTurn> turn;  // after the worker has allocated, which a fork would block
+    if (kernel == Kernel::blas) turn.emplace();
     std::int64_t first = begin / each * each;
     for_each_index(problem.batch, begin / each, ceil_div(end, each), [&](const Dims& index) {
       for (std::int64_t tile = std::max<std::int64_t>(begin - first, 0); tile < std::min(each, end - first); ++tile) {

@@ -79,6 +79,9 @@ class Cache {
   std::size_t bytes_ = 0;
 };
 
+// Made at load time: a child of a fork during its making would wait for that for ever.
+[[maybe_unused]] const Cache& made_early = Cache::instance();
+
 void* allocate_fresh(std::size_t bytes) {
   const std::size_t alignment = bytes >= kHugePage ? kHugePage : kCacheLine;
   void* data = nullptr;

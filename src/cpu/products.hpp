@@ -24,13 +24,17 @@ using Multiply = void (*)(const Product& product);
 // All sheets have layouts that BLAS takes.
 void multiply_with_blas(const Product& product);
 
-// While one lives, BLAS starts no threads of its own, which would compete with ours.
-class SerialBlas {
+// How many threads OpenBLAS was built to serve at once.
+int most_blas_callers();
+
+// A thread holds one while it calls BLAS. It waits while there are too many, and a fork waits until there are none.
+// Meanwhile BLAS starts no threads of its own, which would compete with ours.
+class BlasTurn {
  public:
-  SerialBlas();
-  SerialBlas(const SerialBlas&) = delete;
-  SerialBlas& operator=(const SerialBlas&) = delete;
-  ~SerialBlas();
+  BlasTurn();
+  BlasTurn(const BlasTurn&) = delete;
+  BlasTurn& operator=(const BlasTurn&) = delete;
+  ~BlasTurn();
 };
 
 // clang-format off

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 
 #include "core/fail.hpp"
@@ -31,8 +32,9 @@ Target best_allowed() {
 }  // namespace
 
 Target active_target() {
-  static const Target target = std::min(best_supported(), best_allowed());
-  return target;
+  static std::atomic<int> found = -1;  // without a lock, which a forked child could find taken
+  if (found < 0) found = static_cast<int>(std::min(best_supported(), best_allowed()));
+  return static_cast<Target>(found.load());
 }
 
 std::string_view name_of(Target target) { return kNames.at(static_cast<std::size_t>(target)); }

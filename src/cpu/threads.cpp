@@ -36,11 +36,11 @@ struct alignas(host::kCacheLine) Share {
 };
 
 struct Pool {
-  tbb::task_arena arena;  // starts its workers at the first parallel call
-  std::atomic<int> threads =
-      std::min({tbb::info::default_concurrency(), host::cpu_quota().value_or(kNoLimit), openmp_limit()});
+  tbb::task_arena arena;         // starts its workers at the first parallel call
+  std::atomic<int> threads = 0;  // until it is set or first needed
+  std::atomic<int> starting = 0;
   std::atomic<bool> started = false;
-  // A forked child has none of its parent's workers, but may have their locks.
+  // A forked child has none of its parent's workers, but may have oneTBB's locks.
   bool orphaned = false;
 };
 
@@ -48,17 +48,28 @@ Pool& pool() {
   // Never destroyed: a call may still run on another thread at exit.
   static Pool* const instance = [] {
     auto* created = new Pool;
-    pthread_atfork(nullptr, nullptr, [] { pool().orphaned = pool().started; });
+    pthread_atfork(nullptr, nullptr,
+                   [] { pool().orphaned = pool().orphaned || pool().started || pool().starting > 0; });
     return created;
   }();
   return *instance;
+}
+
+// Made at load time: a child of a fork during its making would wait for that for ever.
+[[maybe_unused]] const Pool& made_early = pool();
+
+int default_threads() {
+  ++pool().starting;
+  const int cores = tbb::info::default_concurrency();
+  --pool().starting;
+  return std::min({cores, host::cpu_quota().value_or(kNoLimit), openmp_limit()});
 }
 
 thread_local const host::ForeignPool* borrowed = nullptr;
 
 // Calls `work(thread, thread + 1)` for each, on as many threads.
 void run_on_threads(int count, host::RangeBody work) {
-  if (borrowed != nullptr && borrowed->threads() >= count) return borrowed->run(count, work);
+  if (borrowed != nullptr && borrowed->can_run()) return borrowed->run(count, work);
   pool().started = true;
   pool().arena.execute(
       [&] { tbb::parallel_for(0, count, [&](int thread) { work(thread, thread + 1); }, tbb::simple_partitioner()); });
@@ -70,7 +81,11 @@ host::BorrowedThreads::BorrowedThreads(const ForeignPool* pool) : previous_(std:
 
 host::BorrowedThreads::~BorrowedThreads() { borrowed = previous_; }
 
-int get_num_threads() { return pool().orphaned ? 1 : pool().threads.load(std::memory_order_relaxed); }
+int get_num_threads() {
+  if (pool().orphaned) return 1;
+  if (int unset = 0; pool().threads == unset) pool().threads.compare_exchange_strong(unset, default_threads());
+  return pool().threads;
+}
 
 void set_num_threads(int count) {
   if (count < 1) fail(ErrorKind::value, "set_num_threads: the count must be positive, not ", count);
@@ -79,7 +94,8 @@ void set_num_threads(int count) {
 
 int host::threads_for(std::int64_t bytes) {
   if (bytes < 2 * kBytesPerThread) return 1;
-  return static_cast<int>(std::min<std::int64_t>(bytes / kBytesPerThread, get_num_threads()));
+  const int most = std::min(get_num_threads(), borrowed != nullptr ? borrowed->threads() : kNoLimit);
+  return static_cast<int>(std::min<std::int64_t>(bytes / kBytesPerThread, most));
 }
 
 void host::parallel_for(std::int64_t count, std::int64_t item_bytes, RangeBody body) {

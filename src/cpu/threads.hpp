@@ -25,11 +25,13 @@ class ForeignPool {
  public:
   virtual ~ForeignPool() = default;
   [[nodiscard]] virtual int threads() const = 0;
+  [[nodiscard]] virtual bool can_run() const = 0;
   // Calls `body` on ranges that cover [0, count), each on a thread of its own, and waits for them.
   virtual void run(int count, RangeBody body) const = 0;
 };
 
-// While one lives, calls on this thread work on the pool, unless it is null or has too few threads.
+// While one lives, calls on this thread use no more threads than the pool has, and its own if it can run. It may be
+// null.
 class BorrowedThreads {
  public:
   explicit BorrowedThreads(const ForeignPool* pool);

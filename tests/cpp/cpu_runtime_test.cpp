@@ -4,8 +4,10 @@
 #include <cstdlib>
 #include <fstream>
 #include <map>
+#include <thread>
 
 #include "cpu/memory.hpp"
+#include "cpu/products.hpp"
 #include "cpu/quota.hpp"
 #include "cpu/threads.hpp"
 #include "support/backends.hpp"
@@ -27,6 +29,19 @@ TEST(CpuRuntime, SmallWorkStaysInOnePiece) {
   std::atomic<int> ranges = 0;
   host::parallel_for(1000, 8, [&](std::int64_t /*begin*/, std::int64_t /*end*/) { ++ranges; });
   EXPECT_EQ(ranges, 1);
+}
+
+TEST(CpuRuntime, NoMoreThreadsCallBlasThanItWasBuiltFor) {
+  const Tensor x = zeros({40, 40});
+  std::vector<std::optional<host::BlasTurn>> turns(host::most_blas_callers());
+  for (std::optional<host::BlasTurn>& turn : turns) turn.emplace();
+  std::atomic<bool> has_multiplied = false;
+  std::thread one_more([&] { has_multiplied = matmul(x, x).size() > 0; });
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  EXPECT_FALSE(has_multiplied);
+  turns.back().reset();
+  one_more.join();
+  EXPECT_TRUE(has_multiplied);
 }
 
 // For a process in `groups`, on a system with these files under /sys/fs/cgroup.

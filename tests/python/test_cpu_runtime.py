@@ -10,6 +10,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import sumexp
 
@@ -88,9 +89,8 @@ def test_floating_point_flags_are_left_alone():
     assert np.float32(1e-38) * np.float32(0.01) > 0
 
 
-@pytest.mark.parametrize("library", [np, torch])
-def test_a_freed_result_is_reused_until_released(library):
-    x = library.zeros(LARGE, dtype=library.float32)
+def test_a_freed_result_is_reused_until_released():
+    x = np.zeros(LARGE, np.float32)
     sumexp.release_cpu_cache()
     for _ in range(3):
         sumexp.softmax(x)
@@ -98,30 +98,10 @@ def test_a_freed_result_is_reused_until_released(library):
     assert sumexp.release_cpu_cache() == 0
 
 
-@pytest.mark.parametrize(
-    ("hold", "read"),
-    [
-        (lambda y: y, lambda y: y),
-        (lambda y: y[3].detach(), lambda row: row),
-        (torch.Tensor.numpy, torch.from_numpy),
-        (torch.Tensor.__dlpack__, torch.from_dlpack),
-        (torch.Tensor.untyped_storage, lambda storage: torch.empty(0).set_(storage)),
-        (lambda y: (torch.ones(LARGE, requires_grad=True) * y).grad_fn, lambda node: node._saved_other),
-    ],
-    ids=["tensor", "view", "numpy", "dlpack", "storage", "autograd"],
-)
-def test_a_result_that_is_still_held_is_not_reused(hold, read):
-    held = hold(sumexp.softmax(torch.zeros(LARGE)))
-    sumexp.log_softmax(torch.zeros(LARGE))
-    assert (read(held) == 1 / 1024).all()
-
-
-@pytest.mark.parametrize("change", [id, torch.Tensor.share_memory_, torch.Tensor.numpy, lambda y: y.resize_(1 << 21)])
-def test_a_reused_result_is_an_ordinary_tensor(change):
-    x = torch.zeros(LARGE).T
-    change(sumexp.softmax(x))
-    y = sumexp.softmax(x)
-    assert (y.stride(), y._version, y._base, y.is_shared()) == (x.stride(), 0, None, False)
-    assert y.untyped_storage().nbytes() == x.nbytes
-    assert (y == 1 / 1024).all()
-    y.resize_(1 << 21)
+@pytest.mark.parametrize("change", [id, torch.Tensor.share_memory_, lambda y: y.resize_(1 << 21)])
+def test_the_storage_of_a_tensor_ends_with_it(change):
+    y = sumexp.softmax(torch.zeros(LARGE))
+    change(y)
+    storage = StorageWeakRef(y.untyped_storage())
+    del y
+    assert storage.expired()

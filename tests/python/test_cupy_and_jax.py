@@ -81,3 +81,6 @@ def test_what_jax_arrays_cannot_do(jax):
         jax.jit(sumexp.softmax)(x)
     with pytest.raises(ValueError, match=r"^softmax: out is read-only"):
         sumexp.softmax(x, out=x)
+    x.delete()
+    with pytest.raises(RuntimeError, match=r"^softmax: cannot take x: it has been deleted"):
+        sumexp.softmax(x)

@@ -115,6 +115,18 @@ def test_read_only_memory_stays_so():
     assert not np.from_dlpack(sx.from_numpy(array)).flags.writeable
 
 
+def test_a_legacy_capsule_cannot_write_a_read_only_tensor():
+    array = np.zeros(3, np.float32)
+    torch.from_dlpack(sx.from_numpy(array).__dlpack__())[0] = 1
+    array.flags.writeable = False
+    tensor = sx.from_numpy(array)
+    assert torch.from_dlpack(tensor.__dlpack__()).add_(1).tolist() == [2, 1, 1]
+    with pytest.raises(BufferError, match="read-only"):
+        tensor.__dlpack__(copy=False)
+    for library in (torch, pytest.importorskip("jax.numpy")):
+        assert library.from_dlpack(tensor).tolist() == [1, 0, 0]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dlpack_shares_memory_both_ways(device, dtype):
     theirs = torch.zeros(3, 4, dtype=getattr(torch, dtype.name), device=device).T
