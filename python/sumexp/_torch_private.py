@@ -1,16 +1,31 @@
-"""The private names of PyTorch that the binding relies on."""
+"""Every private name of PyTorch that sumexp relies on. A new release of PyTorch should need changes only here.
 
-from typing import Any
+The binding reads it too. It lies outside sumexp._torch, whose operators a plain call need not register.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
+below_autograd = _C._AutoDispatchBelowAutograd
 count_dispatch_modes = _C._len_torch_dispatch_stack
+count_function_modes = _C._len_torch_function_stack
+function_mode_at = _C._get_function_stack_at
+has_storage = _C._has_storage
 is_functorch_active = _C._are_functorch_transforms_active
+is_graph_retained = _C._autograd._get_current_graph_task_keep_graph
 is_jit_tracing = _C._is_tracing
+is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+implicit_softmax_dim = torch.nn.functional._get_softmax_dim  # type: ignore[attr-defined]
+legacy_reduction = torch.nn._reduction.legacy_get_string
 
+# For the binding.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
 increment_versions = _C._increment_version
@@ -24,6 +39,77 @@ def current_gpu() -> int:
     return index
 
 
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _is_in_custom_forward() -> bool:
+    """Whether the forward method of a torch.autograd.Function is running. Only inference mode looks the same."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_differentiating_or_batching() -> bool:
+    """Whether the innermost transform of torch.func is any but functionalize."""
+    transform = _C._functorch.peek_interpreter_stack()
+    return transform is not None and transform.key() != _C._functorch.TransformType.Functionalize
+
+
 def is_transforming() -> bool:
     """Whether anything but eager autograd watches operations."""
-    return bool(is_functorch_active() or count_dispatch_modes() or is_jit_tracing() or forward_ad._current_level >= 0)
+    return bool(is_functorch_active() or count_dispatch_modes() or is_jit_tracing() or is_forward_mode())
+
+
+def __getattr__(name: str) -> bool:
+    """`may_run_twice`: whether this code may be a checkpointed block, in its first run or its second.
+
+    As a module's attribute, unlike as a function, torch.compile evaluates it before each call of a compiled function.
+    """
+    if name != "may_run_twice":
+        raise AttributeError(name)
+    return has_saved_tensor_hooks() or _is_in_custom_forward() or _C._current_graph_task_id() != -1
+
+
+def base_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The cheapest way into autograd. What Function.apply adds to its base's is for torch.func alone."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return apply
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without the second or more that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def example_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """The value in the call that is being traced, with no guard on it. None if it depends on data."""
+    return number.node.hint
+
+
+def is_float_input(number: torch.SymFloat) -> bool:
+    """Whether it depends on a float that the compiled function is given, rather than on sizes alone."""
+    return not all(symbol.is_integer for symbol in number.node.expr.free_symbols)
+
+
+class FullyShardedParameter(NamedTuple):
+    parameter: Tensor
+    mesh: Any  # of the ranks that have different batches
+    dtype: torch.dtype | None  # that the forward pass computes in
+    gradient_divisor: float | None  # None for the number of those ranks
+
+
+def fully_sharded_parameters() -> Iterator[FullyShardedParameter]:
+    """All that fully_shard manages in this process."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for state in list(_module_state_mapping.values()):
+        only_group = getattr(state(), "_fsdp_param_group", None)
+        for group in getattr(state(), "_fsdp_param_groups", [only_group] if only_group else []):
+            for each in group.fsdp_params:
+                yield FullyShardedParameter(
+                    each.sharded_param, each.mesh_info.mesh, each.mp_policy.param_dtype, group.gradient_divide_factor
+                )

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sumexp import _torch_private as private
 from sumexp._call import is_distributed
 from sumexp._core import TensorWithoutMemory
-from sumexp._torch import arrays, autograd, early_gradient, library, linear_head, losses, private, softmax
+from sumexp._torch import arrays, autograd, early_gradient, library, linear_head, losses, softmax
 from sumexp._torch.checks import check
 from sumexp._torch.operation import Arguments, Operation
 

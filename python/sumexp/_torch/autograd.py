@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sumexp._torch import formulas, private
+from sumexp import _torch_private as private
+from sumexp._torch import formulas
 from sumexp._torch.batching import run_batched
 from sumexp._torch.layout import reduced_dims
 from sumexp._torch.operation import Arguments, Dropped, Operation, Role, as_tuple

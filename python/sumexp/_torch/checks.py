@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sumexp import _core
+from sumexp import _torch_private as private
 from sumexp._inputs import dtype_name, numpy_bfloat16
-from sumexp._torch import private
 from sumexp._torch.operation import Arguments, Operation
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

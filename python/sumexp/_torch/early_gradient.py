@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sumexp import _torch_private as private
 from sumexp._core import run_kernel
-from sumexp._torch import autograd, formulas, losses, private
+from sumexp._torch import autograd, formulas, losses
 from sumexp._torch.arrays import multiply_or_zero
 from sumexp._torch.layout import accumulator, reduced_dims
 from sumexp._torch.losses import CROSS_ENTROPY

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from sumexp._torch import private
+from sumexp import _torch_private as private
 from sumexp._torch.operation import Arguments, Operation
 
 

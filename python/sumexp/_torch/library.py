@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sumexp import _core
-from sumexp._torch import autograd, batching, private
+from sumexp import _torch_private as private
+from sumexp._torch import autograd, batching
 from sumexp._torch.checks import check
 from sumexp._torch.operation import Arguments, Operation, Role, as_tuple
 

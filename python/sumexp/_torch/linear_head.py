@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from sumexp import _core
+from sumexp import _torch_private as private
 from sumexp._call import call
-from sumexp._torch import losses, private
+from sumexp._torch import losses
 from sumexp._torch.autograd import composed_gradients, is_plain
 from sumexp._torch.early_gradient import capture_of, runs_once
 from sumexp._torch.operation import Arguments, Operation, Role, as_tuple

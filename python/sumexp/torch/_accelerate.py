@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from sumexp._torch import private
+from sumexp import _torch_private as private
 from sumexp.torch import _attempts
 
 _ATTEMPTS: dict[Any, Callable[..., torch.Tensor | None]] = {

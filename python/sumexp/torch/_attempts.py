@@ -9,9 +9,10 @@ from torch.compiler import is_dynamo_compiling
 
 import sumexp
 from sumexp import _core
+from sumexp import _torch_private as private
 from sumexp._call import call
 from sumexp._core import is_plain_input, run
-from sumexp._torch import PLAIN_TYPES, early_gradient, is_eager, private
+from sumexp._torch import PLAIN_TYPES, early_gradient, is_eager
 from sumexp._torch.losses import CROSS_ENTROPY
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
