@@ -21,7 +21,8 @@ struct Operand : std::variant<View, bool, std::int64_t, std::uint64_t, double> {
   template <std::floating_point T>
   Operand(T number) : variant(static_cast<double>(number)) {}
 
-  [[nodiscard]] const View* array() const { return std::get_if<View>(this); }
+  [[nodiscard]] const View* array() const& { return std::get_if<View>(this); }
+  void array() const&& = delete;  // the pointer would dangle
 };
 
 // NumPy's promotion. bfloat16 behaves as float16 does, and the two together give float32.

@@ -43,7 +43,7 @@ struct Destination {
 
 struct LossAndGradient {
   Tensor loss;
-  Tensor gradient;  // does not own a caller's `out`
+  Tensor gradient;
   // Of a mean over class indices. As a backward call's normalizer, it saves counting the targets again.
   std::optional<Tensor> divisor;
 };

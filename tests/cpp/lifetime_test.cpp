@@ -76,7 +76,7 @@ TEST_F(Lifetime, ATemporaryGivesNoReferenceToItself) {
   static_assert(std::is_same_v<decltype(watched().shape()), Dims>);
   static_assert(std::is_same_v<decltype(watched().strides()[0]), std::int64_t>);
   static_assert(!std::is_reference_v<decltype(watched().owner())>);
-  static_assert(kPointsIntoTemporary<Numbers&> && !kPointsIntoTemporary<Numbers>);
+  static_assert(kPointsIntoTemporary<Numbers&> && !kPointsIntoTemporary<Numbers> && !kPointsIntoTemporary<Operand>);
   std::vector<std::int64_t> strides;
   for (const std::int64_t stride : watched().strides()) strides.push_back(stride);
   EXPECT_EQ(strides, std::vector<std::int64_t>({2, 1}));
