@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
 from sumexp import _core
 from sumexp import _torch_private as private
-from sumexp._inputs import dtype_name, numpy_bfloat16
+from sumexp._inputs import dtype_name
 from sumexp._torch.operation import Arguments, Operation
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -68,7 +69,7 @@ def _stand_in(operation: str, name: str, value: Any, fill: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     try:
-        dtype = numpy_bfloat16() if value.dtype == torch.bfloat16 else np.dtype(dtype_name(value.dtype))
+        dtype = np.dtype(ml_dtypes.bfloat16) if value.dtype == torch.bfloat16 else np.dtype(dtype_name(value.dtype))
     except TypeError:
         raise TypeError(f"{operation}: cannot take {name}: {dtype_name(value.dtype)} is not supported") from None
     harmless = 0 if name == "target" else 1
