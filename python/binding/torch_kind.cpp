@@ -7,6 +7,7 @@
 #include "binding/torch_threads.hpp"
 #include "core/fail.hpp"
 #include "cpu/memory.hpp"
+#include "sumexp/gpu.hpp"
 
 // Only PyTorch's Python API is used, so the extension is built without it and serves all its versions.
 namespace sumexp::python {
@@ -190,9 +191,11 @@ class TorchKind : public ArrayKind {
 TorchKind kind;
 
 // Whether PyTorch's own functions would take this input as it is, and give a result like it: it is a plain, contiguous
-// tensor of floats on one of our devices, outside autocast.
+// tensor of floats on a device that we can use, with no names, and outside autocast, tracing and transforms.
 bool is_plain_input(nb::handle tensor) {
   if (!is_plain_type(tensor.type()) || is_true(ask_torch<"is_any_autocast_enabled">())) return false;
+  if (is_true(ask_torch<"is_transforming">())) return false;
+  if (is_true(PyObject_CallOneArg(private_name<"has_names">().ptr(), tensor.ptr()))) return false;
   DLTensor described{};
   try {
     described = describe(tensor);
@@ -205,7 +208,7 @@ bool is_plain_input(nb::handle tensor) {
   }
   const DLDeviceType device = described.device.device_type;
   return dense > 0 && (described.dtype.code == kDLFloat || described.dtype.code == kDLBfloat) &&
-         (device == kDLCPU || (device == kDLCUDA && SUMEXP_HAS_CUDA));
+         (device == kDLCPU || (device == kDLCUDA && !cuda_unusable_reason(described.device.device_id)));
 }
 
 const Definitions kTorch([](nb::module_& module) {

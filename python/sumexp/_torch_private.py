@@ -17,6 +17,7 @@ below_autograd = _C._AutoDispatchBelowAutograd
 count_dispatch_modes = _C._len_torch_dispatch_stack
 count_function_modes = _C._len_torch_function_stack
 function_mode_at = _C._get_function_stack_at
+has_names = getattr(Tensor, "has_names", lambda _: False)  # a prototype, which PyTorch may drop
 has_storage = _C._has_storage
 is_functorch_active = _C._are_functorch_transforms_active
 is_graph_retained = _C._autograd._get_current_graph_task_keep_graph

@@ -69,7 +69,7 @@ def check_training(mesh, model_mesh=None, uses=USES, tolerance=None, **options):
             loss = model(torch.randn(5, 4), torch.randint(11, (5,)), use)
             loss.backward()
             losses.append(whole(loss).float())
-        assert all(each.grad.placements == each.placements for each in model.parameters())
+        assert [x.grad.placements for x in model.parameters()] == [x.placements for x in model.parameters()]
         return losses, [whole(each.grad) for each in model.parameters()]
 
     expected = train(through_module)
@@ -123,7 +123,7 @@ def main():
         check_training(square["data"], square["model"])
     else:
         check_two_small_batches(mesh)
-        unfused = [lambda h, head, t: sx.cross_entropy(sx.add(sx.matmul(h, head.weight.T), head.bias), t)]
+        unfused = [lambda h, head, t: sx.cross_entropy(sx.add(sx.matmul(head.weight, h.T).T, head.bias), t)]
         check_training(mesh, uses=USES + unfused)
         check_training(mesh, uses=USES[:1], tolerance=0.03, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
         check_rows(mesh)

@@ -182,3 +182,11 @@ def test_a_bad_call_gets_pytorchs_own_error(call):
     with accelerate(), pytest.raises(expected.type) as got:
         call(torch.zeros(2, 3))
     assert str(got.value) == str(expected.value)
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_sumexp_cannot_use_is_left_to_pytorch(monkeypatch):
+    x = torch.randn(4, 3, device="cuda", requires_grad=True)
+    monkeypatch.setattr(sumexp._core, "cuda_unusable_reason", lambda index: "its driver is too old")
+    with accelerate():
+        assert not runs_on_sumexp(x.T.softmax(0))

@@ -33,7 +33,10 @@ def _takes(input: Any) -> bool:
         and input.layout is torch.strided
         and not input.is_nested
         and (input.is_cpu or (input.is_cuda and _can_use_gpu(input.device.index)))
-        and (is_dynamo_compiling() or not (torch.jit.is_tracing() or private.is_forward_mode() or input.has_names()))  # type: ignore[attr-defined]
+        and (
+            is_dynamo_compiling()
+            or not (torch.jit.is_tracing() or private.is_forward_mode() or private.has_names(input))
+        )
     )
 
 
