@@ -36,11 +36,14 @@ nb::object run_on_pair(Call& call, const Function& function, const Input& a, con
 }
 
 template <const Binary& kFunction>
+nb::object run_binary(Call& call) {
+  const Operand a = take_operand(call, "a");
+  return run_on_pair(call, kFunction, a, take_operand(call, "b"));
+}
+
+template <const Binary& kFunction>
 Kernel binary_kernel() noexcept {
-  return {kFunction.name(), [](Call& call) {
-            const Operand a = take_operand(call, "a");
-            return run_on_pair(call, kFunction, a, take_operand(call, "b"));
-          }};
+  return {kFunction.name(), run_binary<kFunction>};
 }
 
 [[maybe_unused]] const std::array kBinary{binary_kernel<add>(),           binary_kernel<subtract>(),

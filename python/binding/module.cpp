@@ -48,6 +48,7 @@ nb::object run(nb::handle name, const nb::tuple& arguments) {
     } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): PyTorch's dispatcher may still take it
     }
   }
+  check_before_dispatch(name, arguments);
   return imported<"sumexp._torch", "dispatch">()(name, arguments);
 }
 

@@ -217,6 +217,26 @@ const Definitions kTorch([](nb::module_& module) {
 
 }  // namespace
 
+void check_before_dispatch(nb::handle name, const nb::tuple& arguments) {
+  const nb::object operation = imported<"sumexp._torch", "OPERATIONS">()[name];
+  const nb::list roles(nb::getattr(operation, "parameters"));
+  const nb::str called(name);
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const nb::handle tensor = arguments[i];
+    if (!is_plain_type(tensor.type()) || !nb::cast<bool>(private_name<"has_storage">()(tensor))) continue;
+    const bool is_out = i >= roles.size();
+    if (is_out) named(called.c_str(), [&] { kind.check_writable(tensor); });
+    if (nb::cast<bool>(tensor.attr("is_meta"))) continue;
+    try {
+      check_memory(tensor, describe(tensor));
+    } catch (const Error& error) {
+      const std::string role = is_out ? "out" : nb::str(roles[i]).c_str();
+      fail(error.kind(), called.c_str(), ": cannot take ", role, ": ", error.what());
+    } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): the dispatcher may still take it
+    }
+  }
+}
+
 TorchLayer torch_layer_for(const nb::tuple& arguments) {
   bool has_tensor = false;
   bool requires_grad = false;

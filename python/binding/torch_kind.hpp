@@ -16,6 +16,10 @@ enum class TorchLayer : std::uint8_t {
 
 TorchLayer torch_layer_for(const nb::tuple& arguments);
 
+// Fails as a kernel would for a freed storage or an `out` that may not be written. PyTorch's own operations, which the
+// dispatcher may run in a kernel's place, would crash or write first.
+void check_before_dispatch(nb::handle name, const nb::tuple& arguments);
+
 // Thrown for a tensor that is no strided array, such as a meta, sparse or batched one. PyTorch's dispatcher may still
 // take the call. In Python it is a TypeError.
 struct TensorWithoutMemory : std::runtime_error {

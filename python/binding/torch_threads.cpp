@@ -5,6 +5,7 @@
 
 #include <exception>
 #include <fstream>
+#include <limits>
 #include <mutex>
 #include <sstream>
 #include <stdexcept>
@@ -33,7 +34,7 @@ class TorchThreads : public host::ForeignPool {
 
   [[nodiscard]] int threads() const override {
     std::uint32_t count = 0;
-    return count_ != nullptr && count_(&count) == 0 ? static_cast<int>(count) : 1;
+    return count_ != nullptr && count_(&count) == 0 ? static_cast<int>(count) : std::numeric_limits<int>::max();
   }
 
   void run(int count, host::RangeBody body) const override {

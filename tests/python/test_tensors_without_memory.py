@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import sumexp
 import sumexp.torch
@@ -27,6 +28,15 @@ def test_a_storage_that_is_too_small_is_an_error(device, message, first_row, byt
     whole.untyped_storage().resize_(bytes_left)
     with pytest.raises(RuntimeError, match=f"^{message}: its storage has been freed or shrunk: it has {bytes_left} b"):
         CALLS[message](view, x)
+
+
+def test_a_freed_storage_is_an_error_under_a_transform_or_a_mode():
+    x, freed = torch.ones(3), torch.ones(4)[1:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"^softmax: cannot take bias: its storage has been freed"):
+        torch.func.jvp(lambda x: sumexp.softmax(x, bias=freed), (x,), (x,))
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match=r"^softmax: cannot take out: its storage"):
+        sumexp.softmax(x, out=freed)
 
 
 def test_a_freed_scalar_is_an_error_as_an_option():
@@ -84,6 +94,8 @@ def test_an_inference_tensor_is_written_only_in_inference_mode(device, write):
     with torch.inference_mode():
         out = torch.zeros_like(x)
     with pytest.raises(RuntimeError, match="out is an inference tensor"):
+        write(x, out)
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match="out is an inference tensor"):
         write(x, out)
     assert not out.any()
     with torch.inference_mode():
