@@ -96,14 +96,8 @@ const Definitions kHooks([](nb::module_& /*module*/) {
     if (is_exiting) close_and_wait();
   });
   import_module("atexit").attr("register")(nb::cpp_function([](nb::handle /*last*/) { is_exiting = true; }), last);
-  // Python keeps this one to the end, which nanobind would report as a leak if it were one of its own.
-  static PyMethodDef before_fork{"wait_for_imports",
-                                 [](PyObject* /*self*/, PyObject* /*unused*/) {
-                                   wait_for_imports();
-                                   return nb::none().release().ptr();
-                                 },
-                                 METH_NOARGS, nullptr};
-  import_module("os").attr("register_at_fork")(nb::arg("before") = nb::steal(PyCFunction_New(&before_fork, nullptr)));
+  nb::set_leak_warnings(false);  // what daemon threads hold is never freed
+  import_module("os").attr("register_at_fork")(nb::arg("before") = nb::cpp_function(wait_for_imports));
   pthread_atfork(nullptr, nullptr, forget_other_threads);
 });
 

@@ -68,6 +68,7 @@ def test_exit_while_daemon_threads_call(library):
         calls = [
             lambda: sumexp.softmax(x),
             lambda: sumexp.softmax(small),
+            lambda: sumexp.zeros((300, 300)) + 1,
             lambda: sumexp.matmul(x, x),
             lambda: sumexp.linear_cross_entropy(x, x, target),
         ]
