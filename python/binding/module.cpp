@@ -69,7 +69,10 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    PyErr_SetString(class_of(error).ptr(), error.what());
+    // The mark lets sumexp.torch tell a refused call from, say, a signal handler's error of the same class.
+    const nb::object raised = class_of(error)(error.what());
+    raised.attr("is_from_sumexp") = true;
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
 }
 

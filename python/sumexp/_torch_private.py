@@ -25,6 +25,7 @@ is_jit_tracing = _C._is_tracing
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 implicit_softmax_dim = torch.nn.functional._get_softmax_dim  # type: ignore[attr-defined]
 legacy_reduction = torch.nn._reduction.legacy_get_string
+without_innermost_function_mode: Any = torch.overrides._pop_mode_temporarily
 
 # For the binding.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
@@ -76,7 +77,7 @@ def __getattr__(name: str) -> bool:
 
 def base_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The cheapest way into autograd. What Function.apply adds to its base's is for torch.func alone."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 

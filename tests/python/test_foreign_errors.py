@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-import sumexp
+import sumexp.torch
 
 pytestmark = pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, TypeError, ValueError])
 
@@ -22,15 +22,24 @@ class RaisingMode(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def test_an_error_of_a_torch_function_mode(kind):
-    x, out, axis, cap, causal = torch.ones(3, 3), torch.ones(3, 3), torch.tensor(1), torch.tensor(2.0), torch.tensor(1)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, out, one: sumexp.softmax(x, one, softcap=one, bias=x, causal=one, out=out),
+        lambda x, out, one: sumexp.torch.softmax(x, 0),
+        lambda x, out, one: sumexp.torch.logsumexp(x, 0),
+        lambda x, out, one: sumexp.torch.cross_entropy(x, x),
+    ],
+)
+def test_an_error_of_a_torch_function_mode(kind, function):
+    arguments = torch.ones(3, 3), torch.ones(3, 3), torch.tensor(1)
 
     def call(mode):
         with mode:
-            sumexp.softmax(x, axis, softcap=cap, bias=x, causal=causal, out=out)
+            function(*arguments)
 
     call(counting := RaisingMode(None, -1))
-    assert counting.left < -5
+    assert counting.left < -4
     for calls_before in range(-1 - counting.left):
         with pytest.raises(kind) as caught:
             call(mode := RaisingMode(kind("theirs"), calls_before))

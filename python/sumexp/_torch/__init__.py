@@ -85,16 +85,5 @@ def _run(operation: Operation, a: Arguments, tensors: list[Tensor]) -> Any:
     return _OPERATORS[operation.name](*a)
 
 
-def empty_on_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, index: int) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", index))
-
-
-def empty_on_storage(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, storage: torch.UntypedStorage
-) -> torch.Tensor:
-    """`.data` starts the version counter afresh."""
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides).data
-
-
 def _out_is_refused(name: str) -> RuntimeError:
     return RuntimeError(f"{name}: out= cannot be used where autograd would record the call")

@@ -79,7 +79,7 @@ def _harmless(scale: Any, logits: Tensor) -> Tensor | None:
     """The scale to write the gradient for, so that it can be rescaled to any other. None means 1."""
     if isinstance(scale, Tensor) and not scale.is_cpu:
         scale = _on_device(scale, logits)
-        return torch.where(scale.abs().clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE) == scale.abs(), scale, 1)  # type: ignore[no-any-return]
+        return torch.where(scale.abs().clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE) == scale.abs(), scale, 1)
     number = 1 if scale is None else _as_float(scale)
     if number == 1 or not 1 / _WIDEST_SCALE <= abs(number) <= _WIDEST_SCALE:
         return None

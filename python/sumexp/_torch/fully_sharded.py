@@ -35,7 +35,7 @@ def _gathered(tensor: DTensor, source: private.FullyShardedParameter) -> Tensor:
     local: Tensor = whole.to_local(grad_placements=[Partial()] * data_dims + model_placements)
     if local.requires_grad:
         divisor = source.gradient_divisor or source.mesh.size()
-        local.register_hook(lambda grad: grad / divisor)  # type: ignore[no-untyped-call]
+        local.register_hook(lambda grad: grad / divisor)
     if tensor is source.parameter and tensor.is_floating_point():
         local = local.to(source.dtype or local.dtype)
     if not model_placements:

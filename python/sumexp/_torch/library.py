@@ -61,7 +61,8 @@ class Operator:
     def _with_free_float(self, a: Arguments, value: Any, role: Role) -> Any:
         """A value as the schema has it. The compiler keeps a float symbolic only through arithmetic with a tensor."""
         if isinstance(value, torch.SymFloat) and (role is Role.FLOAT or private.is_float_input(value)):
-            return (torch.ones((), dtype=torch.float64, device="cpu") * value).to(self.operation.dtype_of_number(a))
+            one: Any = torch.ones((), dtype=torch.float64, device="cpu")
+            return (one * value).to(self.operation.dtype_of_number(a))
         if role in (Role.AXES, Role.INTS) and value is not None and not isinstance(value, Sequence):
             return [value]
         return value

@@ -43,12 +43,15 @@ def reduced(a: Arguments, values: Tensor, targets: Targets, dim: int) -> Tensor:
     """Divided as a sum over rows is for the loss."""
     if a.reduction == "sum":
         return values
+    divisor: Tensor
     if a.normalizer is not None:
         divisor = (a.normalizer + values.new_zeros(())).to(values.dtype).reshape(())
-        return values / divisor.masked_fill((divisor == 0) & (values == 0), 1)
+        return torch.div(values, divisor.masked_fill((divisor == 0) & (values == 0), 1))
     if targets.counted is None:
-        return values / math.prod(size for d, size in enumerate(targets.shares.shape) if d != dim)
-    return values / (targets.shares.nan_to_num() * class_weights(a, targets.shares, dim)).sum()
+        divisor = values.new_full((), math.prod(size for d, size in enumerate(targets.shares.shape) if d != dim))
+    else:
+        divisor = (targets.shares.nan_to_num() * class_weights(a, targets.shares, dim)).sum()
+    return values / divisor
 
 
 def _class_scores(name: str, a: Arguments, *more: Any) -> tuple[formulas.Scores, Targets, list[int]]:

@@ -41,11 +41,8 @@ def _call_without_mode(kind: type[nn.Module]) -> Callable[..., Any]:
         mode = private.function_mode_at(depth - 1) if depth else None
         if not isinstance(mode, _Accelerate):
             return super(kind, self).__call__(*args, **kwargs)  # type: ignore[misc]
-        mode.__exit__(None, None, None)
-        try:
+        with private.without_innermost_function_mode():
             return call(self, *args, **kwargs)
-        finally:
-            mode.__enter__()
 
     return call
 
@@ -54,7 +51,7 @@ def _call_without_mode(kind: type[nn.Module]) -> Callable[..., Any]:
 def _keep_fused_inference() -> None:
     """Under any mode these modules leave their fused path, which alone takes nested tensors and zeroes padding."""
     for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
-        kind.__call__ = _call_without_mode(kind)
+        kind.__call__ = _call_without_mode(kind)  # type: ignore[method-assign]
 
 
 def accelerate() -> TorchFunctionMode:

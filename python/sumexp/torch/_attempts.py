@@ -1,7 +1,7 @@
 """PyTorch's functions on sumexp's kernels. Each returns None for a call that it leaves to PyTorch."""
 
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,11 @@ _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64
 _REFUSALS = (TypeError, ValueError, IndexError)
 
 
+def _raise_if_foreign(error: Exception) -> None:
+    if not getattr(error, "is_from_sumexp", False):
+        raise error
+
+
 @private.constant_when_compiled
 def _can_use_gpu(index: int) -> bool:
     return torch.version.cuda is not None and _core.cuda_unusable_reason(index) is None
@@ -35,7 +40,7 @@ def _takes(input: Any) -> bool:
         and (input.is_cpu or (input.is_cuda and _can_use_gpu(input.device.index)))
         and (
             is_dynamo_compiling()
-            or not (torch.jit.is_tracing() or private.is_forward_mode() or private.has_names(input))
+            or not (private.is_jit_tracing() or private.is_forward_mode() or private.has_names(input))
         )
     )
 
@@ -59,12 +64,10 @@ def softmax(
     name: str, input: Tensor, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None, *, out: Any = None
 ) -> Tensor | None:
     """Also log_softmax and softmin, by `name`. torch.softmax has the dtype third, where F.softmax has `_stacklevel`."""
-    result: Tensor
     try:
         has_defaults = dtype is None and out is None and type(dim) is int and type(_stacklevel) is int
         if has_defaults and not is_dynamo_compiling() and is_plain_input(input):  # all that follows, in less time
-            result = run(name, (input, dim, 1.0, None, None, None, None, False, None, None))
-            return result
+            return cast("Tensor", run(name, (input, dim, 1.0, None, None, None, None, False, None, None)))
         if out is not None or not (dim is None or isinstance(dim, int)) or not _takes(input):
             return None
         if not isinstance(_stacklevel, int):
@@ -77,10 +80,10 @@ def softmax(
             return None
         elif torch.promote_types(input.dtype, dtype) != dtype:
             input = input.to(dtype)  # PyTorch rounds the input, not only the result
-        result = call(name, _in_c_order(input), dim, 1.0, None, None, None, None, False, dtype, None)
-    except _REFUSALS:
+        return cast("Tensor", call(name, _in_c_order(input), dim, 1.0, None, None, None, None, False, dtype, None))
+    except _REFUSALS as error:
+        _raise_if_foreign(error)
         return None
-    return result
 
 
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None) -> Tensor | None:
@@ -91,7 +94,8 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
     dtype = torch.float32 if not is_plain and _is_autocast_to_float32(input) else None
     try:
         result: Tensor = call("logsumexp", input, dim, 1.0, None, None, None, None, False, dtype, keepdim)
-    except _REFUSALS:
+    except _REFUSALS as error:
+        _raise_if_foreign(error)
         return None
     return result if is_plain else result.contiguous()
 
@@ -120,7 +124,8 @@ def cross_entropy(
     rest = target, min(input.ndim - 1, 1), weight, ignore_index, reduction, None, label_smoothing, 0.0, 1.0, None
     try:
         loss: Tensor = call("cross_entropy", _safe_from_changes(input, rest), *rest)
-    except _REFUSALS:
+    except _REFUSALS as error:
+        _raise_if_foreign(error)
         return None
     loss = loss if loss.dtype == dtype else loss.to(dtype)
     return loss if is_plain else loss.contiguous()
