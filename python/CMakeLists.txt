@@ -20,20 +20,7 @@ target_link_libraries(_core PRIVATE sumexp Python::NumPy)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
-  # The wheel carries every library that the extension links, but for those that any Linux system has.
-  # An RPATH, unlike a RUNPATH, serves their own dependencies too. cuBLAS is loaded at its first use.
-  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib")
-  target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
-  install(TARGETS _core DESTINATION sumexp COMPONENT python)
-  install(CODE [[
-    file(GET_RUNTIME_DEPENDENCIES MODULES $<TARGET_FILE:_core> RESOLVED_DEPENDENCIES_VAR libraries
-         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc[+][+])[.]so")
-    file(MAKE_DIRECTORY ${CMAKE_INSTALL_PREFIX}/sumexp/lib)
-    foreach(library IN LISTS libraries)
-      cmake_path(GET library FILENAME name)
-      file(COPY_FILE ${library} ${CMAKE_INSTALL_PREFIX}/sumexp/lib/${name})
-    endforeach()
-  ]] COMPONENT python)
+  include(wheel/Contents.cmake)
 else()
   # A development build completes the package where it lies, for PYTHONPATH=python.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/sumexp)

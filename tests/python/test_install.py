@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -35,12 +36,39 @@ def run(outside):
 
 @pytest.fixture(scope="module")
 def dist(run, outside):
-    run(sys.executable, "-m", "build", "--outdir", outside / "dist", ROOT)  # the sdist, and from that the wheel
-    return outside / "dist"
+    """The sdist, and the wheel that is built from it, repaired as scripts/wheel does."""
+    folder = outside / "dist"
+    run(sys.executable, "-m", "build", "--outdir", folder, "-Ccmake.define.SUMEXP_REQUIRE_NOTICES=ON", ROOT)
+    (unrepaired,) = folder.glob("*.whl")
+    run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder, unrepaired)
+    unrepaired.unlink()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def needs_its_own_tbb(run, outside):
+    """A library that brings a libtbb.so.12 with a function that ours lacks, as scikit-learn-intelex does."""
+    (outside / "tbb.cpp").write_text("int newer() { return 42; }")
+    (outside / "user.cpp").write_text('int newer(); extern "C" int answer() { return newer(); }')
+    run("g++", "-shared", "-fPIC", "tbb.cpp", "-o", "libtbb.so.12", "-Wl,-soname,libtbb.so.12")
+    run("g++", "-shared", "-fPIC", "user.cpp", "-o", "libuser.so", "libtbb.so.12", "-Wl,-rpath,$ORIGIN")
+    return outside / "libuser.so"
+
+
+def test_the_wheel_is_fit_to_publish(run, dist):
+    (wheel,) = dist.glob("*manylinux*.whl")
+    run(sys.executable, "-m", "twine", "check", "--strict", *dist.iterdir())
+    with zipfile.ZipFile(wheel) as archive:
+        files = [name for name in archive.namelist() if not name.endswith("/")]
+        notices = b"".join(archive.read(name) for name in files if ".dist-info/licenses/" in name).lower()
+    # Those of nanobind and its hash table name only their authors.
+    for words in (b"highway", b"tbb", b"openblas", b"dlpack", b"numpy", b"wenzel jakob", b"goetghebuer"):
+        assert words in notices
+    assert b"nvidia" in notices or not sumexp._core.has_cuda
 
 
 @pytest.mark.parametrize("source", ["whl", "tar.gz", "git"])
-def test_pip_install(source, run, outside, request):
+def test_pip_install(source, run, outside, needs_its_own_tbb, request):
     requirement = f"git+file://{ROOT}" if source == "git" else next(request.getfixturevalue("dist").glob(f"*.{source}"))
     venv = outside / f"venv-{source}"
     python = venv / "bin/python"
@@ -53,6 +81,13 @@ def test_pip_install(source, run, outside, request):
     (extension,) = venv.glob("lib/*/site-packages/sumexp/_core.*.so")
     for name, _, path in (line.strip().partition(" => ") for line in run("ldd", extension).splitlines()):
         assert not path or path.startswith(str(venv)) or name.startswith(SYSTEM_LIBRARIES)
+    assert all("-sumexp.so" in library.name for library in extension.with_name("lib").iterdir())
+    later_load = f"""
+import ctypes, numpy, sumexp
+sumexp.softmax(numpy.zeros((1000, 1000)))
+print(ctypes.CDLL("{needs_its_own_tbb}").answer())
+"""
+    assert run(python, "-c", later_load).strip() == "42"
 
 
 def test_cmake_install_and_find_package(run, outside):
