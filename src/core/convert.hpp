@@ -26,6 +26,10 @@ SUMEXP_INLINE To convert(From value) {
     return convert<To>(__half2float(__ushort_as_half(value.bits)));
   } else if constexpr (std::is_same_v<From, BFloat16>) {
     return convert<To>(__uint_as_float(static_cast<unsigned>(value.bits) << 16));
+#if __CUDA_ARCH__ < 800
+  } else if constexpr (std::is_same_v<To, BFloat16> && std::is_same_v<From, float>) {
+    return To(value);  // these chips have no such instruction, and with CUDA's stand-in nvcc 13.0 hangs on one kernel
+#endif
   } else if constexpr (kIsHalf<To>) {
     using Source = std::conditional_t<std::is_same_v<From, float>, float, double>;
     To half;

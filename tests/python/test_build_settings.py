@@ -15,6 +15,13 @@ NVCC = CUDA_EXTRA["find_nvcc"]()
 needs_nvcc = pytest.mark.skipif(NVCC is None, reason="needs nvcc")
 
 
+def machine_code(source, chip, folder):
+    (folder / "kernel.cu").write_text(source)
+    options = ["-std=c++20", "--expt-relaxed-constexpr", f"-I{ROOT}/src", f"-I{ROOT}/include", f"-arch={chip}"]
+    subprocess.run(["timeout", "120", NVCC, *options, "--cubin", "kernel.cu"], cwd=folder, check=True)
+    return (folder / "kernel.cubin").read_bytes()
+
+
 @pytest.mark.parametrize("variable", ["CUDACXX", "CMAKE_ARGS", "PATH"])
 @pytest.mark.parametrize(("release", "cublas"), [(12.8, "nvidia-cublas-cu12>=12,<13"), (13.0, "nvidia-cublas>=13,<14")])
 def test_the_extra_installs_the_toolkits_cublas(tmp_path, monkeypatch, variable, release, cublas):
@@ -43,11 +50,19 @@ def test_a_build_is_for_the_machines_gpus_if_it_has_any(tmp_path):
 def test_bulk_copies_on_sm_120_make_no_call_into_the_driver(tmp_path):
     if "sm_120" not in subprocess.check_output([NVCC, "--list-gpu-code"], text=True):
         pytest.skip("needs CUDA 12.8")
-    (tmp_path / "copy.cu").write_text("""
+    source = """
 #include "cuda/device/async_copy.cuh"
 using namespace sumexp::gpu;
 __global__ void copy(const std::byte* x) { shared_at<ArrivalBarrier>(0)->load_in_bulk(128, x, 4096, false); }
-""")
-    command = [NVCC, "-std=c++20", "-arch=sm_120", "--cubin", f"-I{ROOT}/src", f"-I{ROOT}/include", "copy.cu"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert b"cuda_syscall" not in (tmp_path / "copy.cubin").read_bytes()
+"""
+    assert b"cuda_syscall" not in machine_code(source, "sm_120", tmp_path)
+
+
+@needs_nvcc
+def test_the_general_backward_kernel_compiles_for_sm_75(tmp_path):
+    source = """
+#include "cuda/instances/row_kernels.cuh"
+using namespace sumexp;
+auto kernel() { return gpu::lanes_kernel<gpu::Variant<ops::SoftmaxBackward, float, plan::kAnything>>; }
+"""
+    assert b"lanes_kernel" in machine_code(source, "sm_75", tmp_path)
