@@ -28,7 +28,7 @@ SUMEXP_INLINE To convert(From value) {
     return convert<To>(__uint_as_float(static_cast<unsigned>(value.bits) << 16));
 #if __CUDA_ARCH__ < 800
   } else if constexpr (std::is_same_v<To, BFloat16> && std::is_same_v<From, float>) {
-    return To(value);  // these chips have no such instruction, and with CUDA's stand-in nvcc 13.0 hangs on one kernel
+    return To(value);  // these chips have no such instruction, and CUDA's stand-in branches
 #endif
   } else if constexpr (kIsHalf<To>) {
     using Source = std::conditional_t<std::is_same_v<From, float>, float, double>;
