@@ -24,14 +24,12 @@ DeviceGuard::DeviceGuard(Device device, Reach reach) {
   CUdevice current = 0;
   const bool is_current = SUMEXP_DRIVER(cuCtxGetDevice)(&current) == CUDA_SUCCESS && current == device.index;
   if (is_current && (reach == Reach::any_share || green_context_of(nullptr) == nullptr)) return;
-  check(SUMEXP_DRIVER(cuCtxPushCurrent)(primary_context(device.index)), "selecting the device");
+  push_context(primary_context(device.index));
   switched_ = true;
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
 DeviceGuard::~DeviceGuard() {
-  CUcontext popped = nullptr;
-  if (switched_) SUMEXP_DRIVER(cuCtxPopCurrent)(&popped);
+  if (switched_) pop_context();
 }
 
 }  // namespace sumexp::gpu

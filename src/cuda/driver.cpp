@@ -10,6 +10,12 @@ const SharedLibrary& library() {
   return loaded;
 }
 
+CUcontext handle_of_context(CUstream stream) {
+  CUcontext context = nullptr;
+  check(SUMEXP_DRIVER(cuStreamGetCtx)(stream, &context), "inspecting the stream");
+  return context;
+}
+
 }  // namespace
 
 const SharedLibrary& driver() {
@@ -37,10 +43,8 @@ void check(CUresult status, const char* doing) {
 }
 
 ContextId context_of(CUstream stream) {
-  CUcontext context = nullptr;
-  check(SUMEXP_DRIVER(cuStreamGetCtx)(stream, &context), "inspecting the stream");
   unsigned long long id = 0;
-  check(SUMEXP_DRIVER(cuCtxGetId)(context, &id), "inspecting the stream");
+  check(SUMEXP_DRIVER(cuCtxGetId)(handle_of_context(stream), &id), "inspecting the stream");
   return ContextId{id};
 }
 
@@ -51,5 +55,15 @@ CUgreenCtx green_context_of(CUstream stream) {
   check(SUMEXP_DRIVER(cuStreamGetGreenCtx)(stream, &green), "inspecting the stream");
   return green;
 }
+
+void push_context(CUcontext context) { check(SUMEXP_DRIVER(cuCtxPushCurrent)(context), "selecting a context"); }
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the push has loaded the driver
+void pop_context() noexcept {
+  CUcontext popped = nullptr;
+  SUMEXP_DRIVER(cuCtxPopCurrent)(&popped);
+}
+
+StreamContextGuard::StreamContextGuard(CUstream stream) { push_context(handle_of_context(stream)); }
 
 }  // namespace sumexp::gpu

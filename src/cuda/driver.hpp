@@ -24,6 +24,19 @@ ContextId context_of(CUstream stream);
 // Null unless that context is a green one, which has only some of the GPU's multiprocessors.
 CUgreenCtx green_context_of(CUstream stream);
 
+// Makes a context current, until the one before it is brought back.
+void push_context(CUcontext context);
+void pop_context() noexcept;
+
+// Makes a stream's context current for a scope.
+class StreamContextGuard {
+ public:
+  explicit StreamContextGuard(CUstream stream);
+  StreamContextGuard(const StreamContextGuard&) = delete;
+  StreamContextGuard& operator=(const StreamContextGuard&) = delete;
+  ~StreamContextGuard() { pop_context(); }
+};
+
 }  // namespace sumexp::gpu
 
 #define SUMEXP_DRIVER(name) SUMEXP_FUNCTION_IN(::sumexp::gpu::driver(), name)

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "cuda/driver.hpp"
-#include "cuda/kernel_attributes.hpp"
+#include "cuda/kernel_limits.hpp"
 #include "cuda/runtime.hpp"
 #include "plan/tile_plan.hpp"
 
@@ -17,16 +17,16 @@ constexpr const char* kDoing = "reading the device's limits";
 __global__ void architecture_probe() {}
 
 // Chips and their partitions differ. This asks for blocks so large that each needs a multiprocessor of its own.
-int largest_cluster(const KernelAttributes& probe, const plan::DeviceLimits& limits, CUstream_st* stream) {
-  probe.raise_limits(limits.shared_bytes_per_block);
-  CUlaunchConfig config{};
-  config.gridDimX = plan::kMaxCluster;
-  config.blockDimX = plan::kMaxThreads;
-  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = limits.shared_bytes_per_block;
-  config.hStream = stream;
+int largest_cluster(int shared_bytes, CUstream_st* stream) {
+  const StreamContextGuard guard(stream);
+  raise_limits(reinterpret_cast<const void*>(architecture_probe), shared_bytes);
+  cudaLaunchConfig_t config{};
+  config.gridDim = plan::kMaxCluster;
+  config.blockDim = plan::kMaxThreads;
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = stream;
   int blocks = 0;
-  check(SUMEXP_DRIVER(cuOccupancyMaxPotentialClusterSize)(&blocks, probe.function(), &config), kDoing);
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, architecture_probe, &config), kDoing);
   return static_cast<int>(std::bit_floor<unsigned>(std::clamp(blocks, 1, plan::kMaxCluster)));
 }
 
@@ -42,7 +42,8 @@ plan::DeviceLimits query_limits(int device, CUstream_st* stream) {
     check(cudaDeviceGetAttribute(&value, attribute, device), kDoing);
     return value;
   };
-  const KernelAttributes probe(reinterpret_cast<const void*>(architecture_probe), device);
+  cudaFuncAttributes probe{};
+  check(cudaFuncGetAttributes(&probe, architecture_probe), "loading the kernels");
   CUgreenCtx green = green_context_of(stream);
   plan::DeviceLimits limits{
       .multiprocessors = green != nullptr ? multiprocessors_in(green) : get(cudaDevAttrMultiProcessorCount),
@@ -50,11 +51,11 @@ plan::DeviceLimits query_limits(int device, CUstream_st* stream) {
       .shared_bytes_per_multiprocessor = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
       .shared_bytes_per_block = get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
       .l2_bytes = get(cudaDevAttrL2CacheSize),
-      .has_sm90_features = probe.has_sm90_features(),
+      .has_sm90_features = probe.ptxVersion >= 90,
       // The bus moves its bits twice in each of its cycles.
       .bytes_a_cycle = static_cast<float>(2.0 * get(cudaDevAttrMemoryClockRate) * get(cudaDevAttrGlobalMemoryBusWidth) /
                                           8 / get(cudaDevAttrClockRate))};
-  if (limits.has_sm90_features) limits.largest_cluster = largest_cluster(probe, limits, stream);
+  if (limits.has_sm90_features) limits.largest_cluster = largest_cluster(limits.shared_bytes_per_block, stream);
   return limits;
 }
 

@@ -5,22 +5,22 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "cuda/kernel_attributes.hpp"
+#include "cuda/driver.hpp"
+#include "cuda/kernel_limits.hpp"
 
 namespace sumexp::gpu {
 namespace {
 
-// Large shared memory and clusters of 16 are opt-in, once for each kernel and device.
-void raise_limits(const void* kernel, const LaunchShape& shape, const plan::DeviceLimits& limits) {
+// Large shared memory and clusters of 16 are opt-in, once for each kernel and context.
+void opt_in(const void* kernel, const LaunchShape& shape, const plan::DeviceLimits& limits) {
   constexpr int kSafeSharedBytes = 40 << 10;
   constexpr int kPortableCluster = 8;
   if (shape.shared_bytes <= kSafeSharedBytes && shape.cluster <= kPortableCluster) return;
-  thread_local std::set<std::pair<const void*, int>> raised;
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the current device");
-  if (raised.contains({kernel, device})) return;
-  KernelAttributes(kernel, device).raise_limits(limits.shared_bytes_per_block);
-  raised.emplace(kernel, device);
+  thread_local std::set<std::pair<const void*, ContextId>> raised;
+  const std::pair key(kernel, context_of(nullptr));
+  if (raised.contains(key)) return;
+  raise_limits(kernel, limits.shared_bytes_per_block);
+  raised.insert(key);
 }
 
 }  // namespace
@@ -34,7 +34,7 @@ void check(cudaError_t status, const char* doing) {
 
 void launch(const void* kernel, const void* argument, const LaunchShape& shape, const plan::DeviceLimits& limits,
             CUstream_st* stream) {
-  raise_limits(kernel, shape, limits);
+  opt_in(kernel, shape, limits);
   std::array<cudaLaunchAttribute, 2> attributes{};
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
