@@ -1,6 +1,5 @@
 """The work around a softmax: copies, broadcasting, binary operations and matmul, by NumPy's rules."""
 
-import sys
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,11 +7,12 @@ import numpy as np
 
 from sumexp._call import call
 from sumexp._core import TensorBase
+from sumexp._loaded import loaded
 from sumexp._types import Array, DType
 
 
 def _is_torch(x: Array) -> bool:
-    torch = sys.modules.get("torch")
+    torch = loaded.torch
     return torch is not None and isinstance(x, torch.Tensor)
 
 

@@ -1,14 +1,14 @@
 """The one step between a public function and its kernel."""
 
-import sys
 from typing import Any
 
 from sumexp._core import run
+from sumexp._loaded import loaded
 
 
 def call(name: str, *arguments: Any) -> Any:
     """Runs a kernel of python/binding, which hands over to sumexp._torch whenever PyTorch must see the call."""
-    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+    if loaded.torch is not None and loaded.torch.compiler.is_dynamo_compiling():
         from sumexp._torch.dynamo import call_in_graph
 
         return call_in_graph(name, *arguments)

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from sumexp._loaded import loaded
+
 
 def as_array(value: Any, operation: str, role: str) -> Any:
-    torch = sys.modules.get("torch")
+    torch = loaded.torch
     if torch is not None and isinstance(value, torch.Tensor):
         from sumexp._torch_private import is_zero_tensor
 
         return torch.zeros_like(value) if is_zero_tensor(value) else value.resolve_neg()
-    jax = sys.modules.get("jax")
+    jax = loaded.jax
     if jax is not None and isinstance(value, jax.core.Tracer):
         raise TypeError(f"{operation}: {role} is traced by JAX: call sumexp outside jit, grad and vmap")
     masked = sys.modules.get("numpy.ma")

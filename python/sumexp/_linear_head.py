@@ -1,16 +1,16 @@
 """A language model's head and its loss in one step, which never holds all the logits."""
 
-import sys
 from typing import Any
 
 from sumexp._call import call, call_sharded, is_distributed
+from sumexp._loaded import loaded
 from sumexp._types import Array, Group, Reduction
 
 DEFAULT_WORKSPACE_BYTES = 900_000_000
 
 
 def _run(name: str, hidden: Array, weight: Array, bias: Array, workspace: int, group: Group, *rest: Any) -> Any:
-    torch = sys.modules.get("torch")
+    torch = loaded.torch
     if torch is None or not isinstance(hidden, torch.Tensor):
         arguments = hidden, weight, bias, None, workspace, *rest
         return call(name, *arguments) if group is None else call_sharded(name, group, *arguments)
@@ -19,7 +19,7 @@ def _run(name: str, hidden: Array, weight: Array, bias: Array, workspace: int, g
     arguments = hidden, weight, bias, linear_head.autocast_dtype(hidden), workspace, *rest
     if group is not None or is_distributed(hidden) or is_distributed(weight):
         return call_sharded(name, group, *arguments)
-    if name == "linear_cross_entropy" and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if name == "linear_cross_entropy" and torch.compiler.is_compiling():
         return linear_head.trace_cross_entropy(arguments)
     return call(name, *arguments)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import operator
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from sumexp import _arrays, _core
+from sumexp._loaded import loaded
 from sumexp._types import Array, DType
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
@@ -220,7 +220,7 @@ def from_dlpack(array: Array) -> Tensor:
         return from_numpy(array)  # which also takes bfloat16
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"from_dlpack: a {type(array).__name__} has no __dlpack__")
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+    if loaded.torch is not None and isinstance(array, loaded.torch.Tensor):
         array = _run("for_dlpack", array)  # PyTorch exports even a tensor that has no memory
     stream = _DLPACK_DEFAULT_STREAM if array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
     try:

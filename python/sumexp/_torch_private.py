@@ -66,10 +66,13 @@ def is_transforming() -> bool:
 
 
 def __getattr__(name: str) -> bool:
-    """`may_run_twice`: whether this code may be a checkpointed block, in its first run or its second.
+    """As a module's attributes, unlike as functions, torch.compile evaluates these before each compiled call.
 
-    As a module's attribute, unlike as a function, torch.compile evaluates it before each call of a compiled function.
+    `may_run_twice` says whether this code may be a checkpointed block, in its first run or its second.
+    `is_exporting` is torch.compiler's function, which the compiler itself takes to be always true.
     """
+    if name == "is_exporting":
+        return torch.compiler.is_exporting()
     if name != "may_run_twice":
         raise AttributeError(name)
     return has_saved_tensor_hooks() or _is_in_custom_forward() or _C._current_graph_task_id() != -1

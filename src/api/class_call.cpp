@@ -9,6 +9,7 @@ namespace sumexp {
 void ClassCall::read_logits(const Numbers& temperature, const std::optional<double>& softcap) {
   check_floating(logits_, "logits");
   const std::int64_t width = shape()[single_axis("the class dimension")];
+  if (shard_) fix_accumulator();  // the holders exchange states in the dtype that the logits give
   read_places(kScores, logits_, "logits");
   read_scaling(*this, temperature, softcap);
   settings().classes = width;

@@ -26,8 +26,11 @@ class RowCall {
   [[nodiscard]] Device device() const { return lead_.device(); }
   [[nodiscard]] const Dims& shape() const { return lead_.shape(); }
   [[nodiscard]] DType accumulator() const { return problem_.accumulator; }
-  // Makes the accumulator float64 if float32 cannot hold values of this dtype.
-  void widen_for(DType dtype) { problem_.accumulator = accumulator_for(problem_.accumulator, dtype); }
+  // Makes the accumulator float64 if float32 cannot hold values of this dtype, unless it has been fixed.
+  void widen_for(DType dtype) {
+    if (!is_accumulator_fixed_) problem_.accumulator = accumulator_for(problem_.accumulator, dtype);
+  }
+  void fix_accumulator() { is_accumulator_fixed_ = true; }
   [[nodiscard]] bool reduces(int axis) const { return (reduced_ >> axis & 1U) != 0; }
   // The shape with the axes removed, or kept with size 1.
   [[nodiscard]] Dims row_shape(bool keepdims = false) const;
@@ -85,6 +88,7 @@ class RowCall {
   RowProblem problem_;         // with strides over the whole shape
   std::array<Input, kSlots> inputs_;
   int input_count_ = 0;
+  bool is_accumulator_fixed_ = false;
   std::vector<std::unique_ptr<Tensor>> scratch_;
 };
 

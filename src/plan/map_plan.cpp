@@ -55,10 +55,6 @@ void plan_vectors(const MapProblem& problem, const PlanHints& hints, MapPlan& pl
   plan.width = kVectorBytes / plan.element_bytes;
   plan.threads = threads_from(hints, 128, 256);
   plan.blocks = ceil_div<unsigned>(plan.arguments.count, plan.threads * plan.width * kVectorsPerThread);
-  if (problem.skips_unit_factor) {
-    plan.strategy = MapStrategy::vectors_unless_unit;
-    plan.blocks = std::min(plan.blocks, 8192U);
-  }
 
   // A result that cannot be written in vectors is written by neighbouring threads, so that the writes still coalesce.
   bool in_vectors = true;

@@ -10,10 +10,9 @@
 namespace sumexp::plan {
 
 enum class MapStrategy : std::uint8_t {
-  vectors,              // a thread takes a few vectors of consecutive elements
-  vectors_unless_unit,  // the same, for MapProblem::skips_unit_factor
-  tiles,                // inputs pass through shared memory, each read along its own closest dimension
-  squares,              // an aligned transposing copy: a thread turns a square of vectors in its registers
+  vectors,  // a thread takes a few vectors of consecutive elements
+  tiles,    // inputs pass through shared memory, each read along its own closest dimension
+  squares,  // an aligned transposing copy: a thread turns a square of vectors in its registers
 };
 
 enum class Access : std::uint8_t {

@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo import lookup_backend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -50,9 +51,16 @@ def test_a_checkpointed_router_picks_the_same_experts_twice(device, kind, inside
         return F.softmax(x @ gate, -1), x.logsumexp(-1)
 
     torch.compiler.reset()
-    route = torch.compile(route, backend="aot_eager", fullgraph=True) if compiled else route
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return lookup_backend("aot_eager")(graph, inputs)
+
+    route = torch.compile(route, backend=backend, fullgraph=True) if compiled else route
     with accelerate():
-        assert compiled or runs_on_sumexp(route(x)[0])
+        outside_a_checkpoint = route(x)[0]
+    assert "call_in_graph" in graphs[0] if compiled else runs_on_sumexp(outside_a_checkpoint)
     runs = []
 
     def block(x):

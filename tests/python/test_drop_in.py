@@ -89,7 +89,7 @@ def test_a_compiled_function_under_accelerate(call, device):
     torch.compiler.reset()
     with sumexp.torch.accelerate():
         got = torch.compile(lambda x: call(x), fullgraph=True, backend=backend)(x)
-    assert "sumexp" in graphs[0]
+    assert "call_in_graph" in graphs[0]
     assert_close(got, call(x))
 
 

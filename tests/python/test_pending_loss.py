@@ -125,6 +125,18 @@ def test_backward_again_after_the_gradient_was_changed(device, options):
         loss.backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 7), (3, 11), (9, 1821), (517, 17001)], ids=str)
+@pytest.mark.parametrize("retains", [False, True])
+def test_every_element_is_scaled(device, dtype, shape, retains):
+    logits, target = logits_and_target(device, dtype, shape)
+    unit, scaled = (
+        torch.autograd.grad(sumexp.cross_entropy(logits, target) * factor, logits, retain_graph=retains)[0]
+        for factor in (1, -4)
+    )
+    assert torch.equal(scaled, unit * -4)
+
+
 def test_a_recorded_backward_pass_outlives_a_later_one(device):
     logits, target = logits_and_target(device)
     loss, upstream = sumexp.cross_entropy(logits, target), torch.tensor(3.0, device=device, requires_grad=True)

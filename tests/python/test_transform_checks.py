@@ -180,6 +180,14 @@ def test_every_derivative_of_a_head(name, exported):
     assert_close(derivatives(ours), derivatives(plain))
 
 
+def test_a_compiled_head_takes_its_gradients_early():
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(Head(sumexp.linear_cross_entropy), backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(torch.randn(2, 6, requires_grad=True), WEIGHT)
+    assert "linear_cross_entropy_with_gradients" in graphs[0].code
+
+
 def test_topk_values_may_change_in_place(device):
     for renormalize in (False, True):
         x = torch.tensor([[0.0, 1, 2]], device=device, requires_grad=True)

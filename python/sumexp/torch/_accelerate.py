@@ -28,7 +28,7 @@ class _Accelerate(TorchFunctionMode):
         attempt = _ATTEMPTS.get(func)
         # A checkpointed block runs again in the backward pass, out of this mode's reach, and must repeat every bit.
         # An exported program must run without sumexp, as it would have.
-        if attempt is not None and not private.may_run_twice and not torch.compiler.is_exporting():
+        if attempt is not None and not private.may_run_twice and not private.is_exporting:
             result = attempt(*args, **{_NUMPY_SPELLINGS.get(name, name): x for name, x in (kwargs or {}).items()})
             if result is not None:
                 return result

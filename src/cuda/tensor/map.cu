@@ -5,6 +5,7 @@
 #include "cuda/map.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/runtime.hpp"
+#include "cuda/tensor/dense_scale.hpp"
 #include "cuda/tensor/map_kernels.cuh"
 #include "cuda/tensor/slabs.hpp"
 
@@ -24,9 +25,6 @@ MapKernel kernel_for(const plan::MapPlan& plan, Arithmetic arithmetic) {
                                  copy_squares<std::uint64_t>};
     return kBySize.at(std::countr_zero<unsigned>(plan.element_bytes));
   }
-  if (plan.strategy == plan::MapStrategy::vectors_unless_unit) {
-    return arithmetic == Arithmetic::float64 ? map_unless_unit<double> : map_unless_unit<float>;
-  }
   return visit_arithmetic(arithmetic, [&]<class C>(C) {
     if constexpr (sizeof(C) == 4) {
       return plan.element_bytes == 2 ? kernel_of<C, 2>(plan) : kernel_of<C, 4>(plan);
@@ -42,6 +40,10 @@ void run_map(const MapProblem& problem, Device device, const Context& context) {
   const DeviceGuard guard(device);
   const plan::DeviceLimits limits = limits_of(device, context);
   note_use({problem.operands[0].data, problem.operands[1].data, problem.operands[2].data}, context.stream);
+  if (is_dense_scale(problem)) {
+    if (!explains(context, "elementwise on ", device, ": a dense scale")) scale_dense(problem, limits, context.stream);
+    return;
+  }
   plan::for_each_part(problem, [&](const MapProblem& part) {
     const plan::MapPlan plan = plan::plan_map(part, context.hints);
     if (const std::optional<plan::SlabPlan> slabs = plan::plan_slabs(part, plan, context.hints)) {

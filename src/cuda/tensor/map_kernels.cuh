@@ -122,18 +122,6 @@ __global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ pl
   map_block<C, kWidth>(arguments, blockIdx.x);
 }
 
-// Runs on few blocks, since starting one costs as much as its work would.
-template <class C>
-__global__ void __launch_bounds__(256) map_unless_unit(const __grid_constant__ plan::MapArguments arguments) {
-  constexpr int kWidth = kPacketBytes / sizeof(C);
-  await_previous_kernel();
-  if (*static_cast<const C*>(arguments.operands[2].buffer.data) == 1) return;
-  for (std::uint32_t block = blockIdx.x; arguments.position(block, 0, blockDim.x, 0, kWidth) < arguments.count;
-       block += gridDim.x) {
-    map_block<C, kWidth>(arguments, block);
-  }
-}
-
 // No operand is wider than kBytes.
 template <class C, int kBytes>
 __global__ void __launch_bounds__(256) map_tiles(const __grid_constant__ plan::MapArguments arguments) {
