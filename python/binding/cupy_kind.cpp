@@ -1,4 +1,6 @@
+#include "api/devices.hpp"
 #include "binding/numpy_kind.hpp"
+#include "cuda/device_guard.hpp"
 
 namespace sumexp::python {
 namespace {
@@ -33,8 +35,13 @@ class CuPyKind : public ArrayKind {
   [[nodiscard]] bool allocates() const override { return true; }
 
   Allocation allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override {
-    const nb::object memory = imported<"sumexp._cupy", "allocate">()(shape.product() * size_of(dtype), device.index);
-    return {pointer_of<void>(memory), array_over(memory, shape, strides, dtype)};
+    check_available(device);
+    if constexpr (kHasCuda) {
+      const gpu::DeviceGuard guard(device);  // CuPy's own would start a context on the device that it goes back to
+      const nb::object memory = imported<"cupy.cuda", "alloc">()(shape.product() * size_of(dtype));
+      return {pointer_of<void>(memory), array_over(memory, shape, strides, dtype)};
+    }
+    return {};
   }
 
   nb::object adopt(const Tensor& tensor) override {

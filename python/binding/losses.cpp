@@ -28,8 +28,8 @@ const Kernel kCrossEntropy("cross_entropy", [](Call& call) {
   return call.wrap(call.run([&](const Context& context) { return cross_entropy(logits, target, options, context); }));
 });
 
-// The loss, the gradient for the upstream `grad`, where None means 1, each row's loss, and the divisor if the targets
-// gave it.
+// The loss, the gradient for the upstream `grad`, where None means 1, and each row's loss. A further flag asks for a
+// fourth result: the divisor if the targets gave it, or None.
 const Kernel kCrossEntropyWithGradient("cross_entropy_with_gradient", [](Call& call) -> nb::object {
   call.rename("cross_entropy");
   const std::optional<View> grad = call.optional(&Call::array, "grad");
@@ -40,8 +40,9 @@ const Kernel kCrossEntropyWithGradient("cross_entropy_with_gradient", [](Call& c
   const LossAndGradient both = call.run([&](const Context& context) {
     return cross_entropy_with_gradient(grad, logits, target, options, {.row_losses = &row_losses}, context);
   });
-  return nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient), call.wrap(row_losses.value()),
-                        both.divisor ? call.wrap(*both.divisor) : nb::none());
+  nb::object results = nb::make_tuple(call.wrap(both.loss), call.wrap(both.gradient), call.wrap(row_losses.value()));
+  if (!call.has_next() || !call.flag("with_divisor")) return results;
+  return results + nb::make_tuple(both.divisor ? call.wrap(*both.divisor) : nb::none());
 });
 
 // Two more arguments may follow: a gradient from the kernel above, to correct in place, and the `grad` that it had.

@@ -5,12 +5,5 @@ from typing import Any
 from cupy import cuda
 
 
-def allocate(size: int, device: int) -> Any:
-    if cuda.get_device_id() == device:
-        return cuda.alloc(size)
-    with cuda.Device(device):
-        return cuda.alloc(size)
-
-
 def borrow(address: int, device: int, owner: object) -> Any:
     return cuda.MemoryPointer(cuda.UnownedMemory(address, 0, owner, device), 0)

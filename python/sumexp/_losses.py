@@ -1,7 +1,8 @@
 """Losses over logits. Their results are float32, or float64 for float64 logits."""
 
 import math
-from numbers import Number
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from sumexp._call import call, call_sharded, is_distributed
@@ -9,10 +10,11 @@ from sumexp._types import Array, Group, Reduction
 
 
 def _check_grad_scale(scale: Any) -> None:
+    if isinstance(scale, (int, float, Fraction, Decimal)):
+        return
     if not hasattr(scale, "shape"):
-        if not isinstance(scale, Number) or isinstance(scale, complex):
-            raise TypeError(f"cross_entropy: grad_scale must be a number or a scalar array, not {scale!r}")
-    elif math.prod(scale.shape) != 1:
+        raise TypeError(f"cross_entropy: grad_scale must be a number or a scalar array, not {scale!r}")
+    if math.prod(scale.shape) != 1:
         raise ValueError(f"cross_entropy: grad_scale must be a scalar, not of shape {tuple(scale.shape)}")
 
 

@@ -29,8 +29,8 @@ def _gpu_of(operation: str, device: object) -> int:
     if found is None:
         raise ValueError(f"{operation}: device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     gpu = -1 if found[1] else int(found[2] or 0)
-    if gpu >= 0 and gpu >= _core.cuda_device_count():
-        raise RuntimeError(f"{operation}: cannot use cuda:{gpu}, with {_core.cuda_device_count()} GPUs available")
+    if gpu >= 0 and (reason := _core.cuda_unusable_reason(gpu)):
+        raise RuntimeError(f"{operation}: cannot use cuda:{gpu}: {reason}")
     return gpu
 
 

@@ -4,14 +4,13 @@ The binding reads it too. It lies outside sumexp._torch, whose operators a plain
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 below_autograd = _C._AutoDispatchBelowAutograd
 count_dispatch_modes = _C._len_torch_dispatch_stack
@@ -50,8 +49,18 @@ def _is_in_custom_forward() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def _is_under(kind: str) -> bool:
+    wanted = getattr(_C._functorch.TransformType, kind)
+    return any(each.key() == wanted for each in _C._functorch.get_interpreter_stack() or ())
+
+
 def is_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    """A compiled graph enters a level without telling Python."""
+    return forward_ad._current_level >= 0 or (is_functorch_active() and _is_under("Jvp"))
+
+
+def is_functionalizing() -> bool:
+    return _is_under("Functionalize")
 
 
 def is_differentiating_or_batching() -> bool:
@@ -62,7 +71,7 @@ def is_differentiating_or_batching() -> bool:
 
 def is_transforming() -> bool:
     """Whether anything but eager autograd watches operations."""
-    return bool(is_functorch_active() or count_dispatch_modes() or is_jit_tracing() or is_forward_mode())
+    return bool(is_functorch_active() or count_dispatch_modes() or is_jit_tracing() or forward_ad._current_level >= 0)
 
 
 def __getattr__(name: str) -> bool:
@@ -84,12 +93,6 @@ def base_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
-def constant_when_compiled(function: _Function) -> _Function:
-    """torch.compiler.assume_constant_result, without the second or more that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 def example_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     """The value in the call that is being traced, with no guard on it. None if it depends on data."""
     return number.node.hint
@@ -101,7 +104,7 @@ def is_float_input(number: torch.SymFloat) -> bool:
 
 
 class FullyShardedParameter(NamedTuple):
-    parameter: Tensor
+    parameter: Any  # a DTensor
     mesh: Any  # of the ranks that have different batches
     dtype: torch.dtype | None  # that the forward pass computes in
     gradient_divisor: float | None  # None for the number of those ranks

@@ -28,9 +28,10 @@ def check_two_small_batches(mesh):
     head.weight.data = torch.tensor([[1.0], [-1.0]])
     fully_shard(head, mesh=mesh)
     hidden, target = ([[1.0], [2.0]], [0, 1]) if RANK == 0 else ([[3.0], [4.0]], [1, 0])
-    loss = sx.linear_cross_entropy(torch.tensor(hidden), head.weight, torch.tensor(target))
-    assert type(loss) is torch.Tensor
-    assert loss.item() == pytest.approx(2.0725 if RANK == 0 else 3.0014, abs=1e-4)
+    for weight in (head.weight, head.weight.detach().double(), F.normalize(head.weight)):
+        loss = sx.linear_cross_entropy(torch.tensor(hidden), weight, torch.tensor(target))
+        assert type(loss) is torch.Tensor
+        assert loss.item() == pytest.approx(2.0725 if RANK == 0 else 3.0014, abs=1e-4)
 
 
 class Model(torch.nn.Module):
@@ -44,7 +45,7 @@ class Model(torch.nn.Module):
 
 USES = [
     lambda h, head, t: sx.linear_cross_entropy(h, head.weight, t, bias=head.bias),
-    lambda h, head, t: -sx.linear_token_logprobs(h, head.weight * 1, t, bias=head.bias).mean(),
+    lambda h, head, t: -sx.linear_token_logprobs(h, (head.weight + head.weight) / 2, t, bias=head.bias).mean(),
 ]
 
 

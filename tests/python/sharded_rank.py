@@ -106,8 +106,9 @@ def check_bad_input(own):
         mine[0, 0] = RANK  # an ignored token's state does not matter, and nor does rounding
         sx.linear_cross_entropy(mine * (1 + RANK * 1e-9), weight[own], target, **shared)
         mine[0, 1] = mine[0, 1].roll(RANK)
-        with pytest.raises(ValueError, match="must have the same hidden states"):
-            sx.linear_cross_entropy(mine, weight[own], target, **shared)
+        for states in (mine, mine.bfloat16().index_fill(-1, torch.tensor(0), 3000)):
+            with pytest.raises(ValueError, match="must have the same hidden states"):
+                sx.linear_cross_entropy(states, weight[own], target, **shared)
 
 
 def check_dtensor(mesh, name, options):
@@ -131,6 +132,8 @@ def check_dtensor(mesh, name, options):
     if RANKS > 1:
         with pytest.raises(ValueError, match="must have the same targets"):
             getattr(sx, f"linear_{name}")(hidden, spread(weight, Shard(0)), torch.full_like(target, RANK))
+        with pytest.raises(ValueError, match="must have the same targets"):
+            getattr(sx, name)(spread(logits, Shard(2)), target.roll(RANK))
     for shared in (hidden, spread(hidden, Replicate())):
         mine = shared, spread(weight, Shard(0)), spread(bias, Shard(0))
         result = getattr(sx, f"linear_{name}")(*mine[:2], target, bias=mine[2], **options)

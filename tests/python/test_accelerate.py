@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sumexp.torch
-from operator_calls import runs_on_sumexp
+from operator_calls import compiled_call, runs_on_sumexp
 from sumexp.torch import accelerate
 
 
@@ -60,7 +60,7 @@ def test_a_checkpointed_router_picks_the_same_experts_twice(device, kind, inside
     route = torch.compile(route, backend=backend, fullgraph=True) if compiled else route
     with accelerate():
         outside_a_checkpoint = route(x)[0]
-    assert "call_in_graph" in graphs[0] if compiled else runs_on_sumexp(outside_a_checkpoint)
+    assert "route_in_graph" in graphs[0] if compiled else runs_on_sumexp(outside_a_checkpoint)
     runs = []
 
     def block(x):
@@ -118,6 +118,102 @@ def test_logits_may_change_under_a_transform_or_with_learned_targets(device):
     with accelerate():
         got = gradients()
     assert_close(got, gradients())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("inside", [False, True])
+def test_logits_may_change_around_a_compiled_loss(device, reduction, inside):
+    def loss_of(logits):
+        logits = logits * 1 if inside else logits
+        loss = F.cross_entropy(logits, torch.zeros(1, dtype=torch.long, device=device), reduction=reduction)
+        return loss.sum(), logits.sub_(1) if inside else None
+
+    leaf = torch.zeros(1, 2, device=device, requires_grad=True)
+    logits = leaf.clone()
+    with accelerate():
+        (loss, _), operators = compiled_call(loss_of, logits)
+    logits[0, 0] -= 1
+    assert torch.autograd.grad(loss, leaf)[0].tolist() == [[-0.5, 0.5]]
+    assert operators == ({"cross_entropy_with_gradient"} if reduction == "mean" else {"astype", "cross_entropy"})
+
+
+@pytest.mark.parametrize("kind", ["shifted", "smoothed", "teacher's", "weight"])
+def test_other_operands_may_change_where_pytorch_holds_copies(kind):
+    x = torch.randn(2, 5, 3, requires_grad=True)
+
+    def gradient():
+        torch.manual_seed(1)
+        with torch.inference_mode(kind == "teacher's"):
+            target = torch.randint(5, (2, 4))[:, 1:] if kind == "shifted" else torch.rand_like(x)
+        weight = torch.rand(5).bfloat16() if kind == "weight" else None
+        with torch.autocast("cpu", torch.bfloat16, enabled=kind == "weight"):
+            loss = F.cross_entropy(x.bfloat16() if kind == "weight" else x, target, weight, label_smoothing=0.1)
+        if kind != "teacher's":
+            (target if weight is None else weight).zero_()
+        return torch.autograd.grad(loss, x)[0]
+
+    with accelerate():
+        got = gradient()
+    assert_close(got, gradient(), rtol=0.02, atol=0.01)
+
+
+def test_a_list_of_axes_may_change_and_an_upstream_gradient_may_be_sparse(device):
+    x, index = torch.randn(4, 4, device=device, requires_grad=True), torch.tensor([1, 3], device=device)
+
+    def gradient():
+        axes = [0]
+        totals = x.logsumexp(axes)
+        axes[0] = 1
+        return torch.autograd.grad(torch.gather(totals, 0, index, sparse_grad=True).sum(), x)[0].to_dense()
+
+    with accelerate():
+        got = gradient()
+    assert_close(got, gradient())
+
+
+class SoftBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].softmax(-1)
+
+
+@pytest.mark.filterwarnings("ignore:size_average", "ignore:Implicit dimension")
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, t: F.cross_entropy(x[(kept := (t > 0).nonzero()[:, 0])], t[kept]),
+        lambda x, t: SoftBackward.apply(x),
+        lambda x, t: F.softmax(x),
+        lambda x, t: F.cross_entropy(x, t, size_average=False),
+        lambda x, t: F.cross_entropy(x, t, label_smoothing=-0.1),
+        lambda x, t: x[(None,) * 16].softmax(-1),
+        lambda x, t: torch.func.jvp(lambda x: x.softmax(0), (x.detach(),), (x.detach(),))[1] * x,
+    ],
+)
+def test_what_compiles_as_one_graph_still_does(program):
+    x, target = torch.randn(4, 5, requires_grad=True), torch.arange(4)
+
+    def value_and_gradient():
+        torch.compiler.reset()
+        value = torch.compile(program, fullgraph=True, backend="aot_eager")(x, target)
+        return value, torch.autograd.grad(value.square().sum(), x)
+
+    with accelerate():
+        got = value_and_gradient()
+    assert_close(got, value_and_gradient())
+
+
+def test_a_freed_view_raises_where_the_loss_would_copy_it():
+    whole = torch.ones(8, 5, dtype=torch.float16, requires_grad=True)
+    view = whole[4:]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage has been freed"):
+        sumexp.torch.cross_entropy(view, torch.arange(4))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

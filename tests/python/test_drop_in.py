@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import sumexp
 import sumexp.torch
-from operator_calls import runs_on_sumexp
+from operator_calls import compiled_call, runs_on_sumexp
 
 
 def classes(x):
@@ -79,17 +79,10 @@ def test_checkpointing(call, device, kind, backward_inside):
 
 @every_call
 def test_a_compiled_function_under_accelerate(call, device):
-    graphs = []
-
-    def backend(graph, _inputs):
-        graphs.append(graph.code)
-        return graph
-
     x = image(device)
-    torch.compiler.reset()
     with sumexp.torch.accelerate():
-        got = torch.compile(lambda x: call(x), fullgraph=True, backend=backend)(x)
-    assert "call_in_graph" in graphs[0]
+        got, operators = compiled_call(lambda x: call(x), x)
+    assert operators - {"astype", "contiguous"}
     assert_close(got, call(x))
 
 

@@ -173,5 +173,12 @@ def test_forward_mode_by_two_backward_passes(name, device):
 
 def test_a_reduced_loss_times_zero(device):
     logits = leaf([[NAN, 0], [0, 1]], device)
-    (sumexp.cross_entropy(logits, [0, 0]) * 0).backward()
-    assert not logits.grad.any()
+    (gradient,) = torch.autograd.grad(sumexp.cross_entropy(logits, [0, 0]) * 0, logits, create_graph=True)
+    assert not gradient.any()
+    assert not torch.autograd.grad(gradient.sum(), logits)[0].any()
+
+
+def test_a_nan_bias_in_a_row_with_no_upstream_gradient(device):
+    bias = leaf([[0, 0], [NAN, 0]], device)
+    sumexp.logsumexp(torch.zeros(2, 2, device=device), bias=bias)[0].backward()
+    assert bias.grad.tolist() == [[0.5, 0.5], [0, 0]]

@@ -131,7 +131,20 @@ def batch_of_upstreams(loss, x):
     return torch.autograd.grad(loss, x, loss.new_tensor([1, 0, -2]), is_grads_batched=True)[0]
 
 
-ENDINGS = [backward_once, backward_twice, backward_on_a_thread, gradient_penalty, third_derivative, batch_of_upstreams]
+def hessian_rows(loss, x):
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    return torch.autograd.grad(gradient, x, torch.stack([x.detach(), 0 * x.detach()]), is_grads_batched=True)[0]
+
+
+ENDINGS = [
+    hessian_rows,
+    backward_once,
+    backward_twice,
+    backward_on_a_thread,
+    gradient_penalty,
+    third_derivative,
+    batch_of_upstreams,
+]
 
 
 def draw_program(seed, device):
@@ -179,6 +192,27 @@ def test_on_four_threads_at_once(device):
     with ThreadPoolExecutor(4) as pool:
         programs = list(programs_that_pytorch_runs(SEEDS[::3], device))
         assert len(list(pool.map(lambda program: compare(*program), programs))) > 0
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_compiled(seed, device):
+    draw = random.Random(seed)
+    step, loss_of = draw_step(draw, device, depth=2), draw_loss(draw, device)
+    x = torch.randn(ROWS, CLASSES, dtype=torch.float64, device=device, requires_grad=True)
+
+    def program(x):
+        logits = step(x) * 1
+        return loss_of(logits).sum(), logits
+
+    def value_and_gradient(function):
+        loss, logits = function(x)
+        logits.detach().sub_(1)
+        return loss, torch.autograd.grad(loss * 0.3, x)
+
+    torch.compiler.reset()
+    with accelerate():
+        got = value_and_gradient(torch.compile(program, backend="aot_eager"))
+    assert_close(got, value_and_gradient(program))
 
 
 @pytest.mark.gpu

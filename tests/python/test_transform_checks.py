@@ -188,6 +188,43 @@ def test_a_compiled_head_takes_its_gradients_early():
     assert "linear_cross_entropy_with_gradients" in graphs[0].code
 
 
+def test_compositions_of_transforms():
+    x = torch.randn(3, 2, 6)
+
+    class Loss(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, x):
+            return self.function(x, TARGET)
+
+    def results(loss):
+        torch.compiler.reset()
+        return (
+            torch.compile(lambda x: torch.func.jvp(loss, (x,), (x,)), fullgraph=True, backend="aot_eager")(x[0]),
+            torch.func.functionalize(torch.func.grad(loss))(x[0]),
+            torch.vmap(torch.func.functionalize(loss))(x),
+            torch.vmap(torch.export.export(loss, (x[0],)).module())(x),
+            torch.autograd.functional.hessian(loss, x[0], vectorize=True),
+        )
+
+    assert_close(results(Loss(sumexp.cross_entropy)), results(Loss(F.cross_entropy)))
+
+
+def test_options_of_any_type_in_every_derivative():
+    x, cap = torch.randn(6, dtype=torch.float64, requires_grad=True), torch.tensor(2.0)
+
+    def loss(x):
+        return sumexp.cross_entropy(x, 1, np.int64(0), label_smoothing=Fraction(1, 4), z_loss=Decimal(0))
+
+    assert torch.autograd.gradcheck(loss, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(loss, x)
+    total = sumexp.logsumexp(x, np.array([0]), softcap=cap, bias=x)
+    cap += 1
+    assert_close(*(torch.autograd.grad(each, x) for each in (total, (2 * (x / 2).tanh() + x).logsumexp(0))))
+
+
 def test_topk_values_may_change_in_place(device):
     for renormalize in (False, True):
         x = torch.tensor([[0.0, 1, 2]], device=device, requires_grad=True)
@@ -202,6 +239,7 @@ WITH_A_NUMBER = {
     "softcap": lambda x, target, number: sumexp.logsumexp(x, softcap=number),
     "bias": lambda x, target, number: sumexp.logsumexp(x, bias=number),
     "normalizer": lambda x, target, number: sumexp.cross_entropy(x, target, normalizer=number),
+    "grad_scale": lambda x, target, number: sumexp.cross_entropy(x, target, grad_scale=number),
     "smoothing": lambda x, target, number: sumexp.cross_entropy(x, target, label_smoothing=number, z_loss=number / 9),
     "head": lambda x, target, number: sumexp.linear_cross_entropy(x, x, target % 2, normalizer=number),
     "multiply": lambda x, target, number: sumexp.multiply(x, number),

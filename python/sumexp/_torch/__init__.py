@@ -75,11 +75,16 @@ def _run(operation: Operation, a: Arguments, tensors: list[Tensor]) -> Any:
         from sumexp._torch import meshes
 
         return meshes.run(operation, a)
-    # The vmap behind `vectorize=True` and `is_grads_batched` takes no operator with a list of results.
-    if private.is_forward_mode() or (operation.has_several_results and any(map(private.is_legacy_batched, tensors))):
+    is_transformed = private.is_differentiating_or_batching()
+    if (
+        private.is_forward_mode()
+        # functionalize takes no autograd.Function, and the vmap behind `is_grads_batched` no list of results.
+        or (is_transformed and private.is_functionalizing())
+        or (operation.has_several_results and any(map(private.is_legacy_batched, tensors)))
+    ):
         check(operation, a)
         return operation.composed(a)
-    if private.is_differentiating_or_batching():
+    if is_transformed:
         check(operation, a)
         return _TRANSFORMED[operation.name](*a)
     return _OPERATORS[operation.name](*a)

@@ -57,6 +57,7 @@ def restore(ctx: Any, operation: Operation) -> tuple[Arguments, Sequence[Tensor]
 
 def backward(ctx: Any, operation: Operation, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     a, results, needed = restore(ctx, operation)
+    grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
     return completed(operation, a, grads, needed, operation.backward(ctx, a, results, grads, needed))
 
 
@@ -82,9 +83,13 @@ def _without_unused_nan(operation: Operation, a: Arguments, grads: Sequence[Tens
     )
 
     def mended(x: Any, role: Role) -> Any:
-        if role is not Role.ARRAY or not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() < lead.dim():
+        if not isinstance(x, Tensor) or not x.is_floating_point():
             return x
-        return x.masked_fill((is_used == 0) & ~((x < math.inf) & formulas.has_weight(x, dims)), 0)
+        if role is Role.BROADCAST:
+            return formulas.kept((is_used != 0) | (x < math.inf), x)
+        if role is Role.ARRAY and x.dim() == lead.dim():
+            return formulas.kept((is_used != 0) | ((x < math.inf) & formulas.has_weight(x, dims)), x)
+        return x
 
     return operation.arguments(map(mended, a, operation.parameters.values()))
 

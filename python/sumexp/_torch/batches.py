@@ -48,7 +48,8 @@ def _hidden_states_differ(hidden: Tensor, counted: Tensor, group: Any) -> Tensor
     width = hidden.shape[-1]
     steps = torch.arange(width * _PROJECTIONS, dtype=torch.float64, device=hidden.device)
     directions = (steps.square() + 1).sin().view(width, _PROJECTIONS) / math.sqrt(max(width, 1))
-    projected = sx.matmul(hidden, directions.to(hidden.dtype)).float()
+    # Compressed, a few huge features do not drown the others.
+    projected = sx.matmul(hidden.asinh(), directions.to(hidden.dtype)).float()
     projections = gather(torch.where(counted[..., None], projected, 0).nan_to_num(), group)
     tolerance = max(4 * torch.finfo(hidden.dtype).eps, 1e-5) * projections.abs().amax((0, -1), keepdim=True)
     return ((projections - projections[0]).abs() > tolerance).any()

@@ -10,8 +10,18 @@ from sumexp._torch.layout import reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
 
 
-def run_batched(operation: Operation, run: Callable[..., Any], a: Arguments, in_dims: Sequence[Any], size: int) -> Any:
-    """Runs `size` calls, with each argument batched along its entry in `in_dims`. The results have the batch first."""
+def run_batched(
+    operation: Operation,
+    run: Callable[..., Any],
+    a: Arguments,
+    in_dims: Sequence[Any],
+    size: int,
+    can_nest: bool = True,
+) -> Any:
+    """Runs `size` calls, with each argument batched along its entry in `in_dims`. The results have the batch first.
+
+    Within PyTorch's dispatcher, a second vmap cannot nest in the first.
+    """
     dims = [dim if isinstance(value, Tensor) else None for value, dim in zip(a, in_dims, strict=False)]
     roles = list(operation.parameters.values())
     if operation.lead is not None and operation.batches_as_rows(a):
@@ -19,7 +29,12 @@ def run_batched(operation: Operation, run: Callable[..., Any], a: Arguments, in_
         if rank > 0 and all(dim is None for dim, role in zip(dims, roles, strict=True) if role is Role.ASIDE):
             axes = [axis + 1 for axis in reduced_dims(operation.name, a.axis, rank)]
             return run(*(_widened(*each, size, rank + 1, axes) for each in zip(a, roles, dims, strict=True)))
-    return torch.vmap(lambda *values: operation.composed(operation.arguments(values)), tuple(dims))(*a)
+    if can_nest:
+        return torch.vmap(lambda *values: operation.composed(operation.arguments(values)), tuple(dims))(*a)
+    calls = [
+        run(*(x if dim is None else x.select(dim, i) for x, dim in zip(a, dims, strict=True))) for i in range(size)
+    ]
+    return torch.stack(calls) if isinstance(calls[0], Tensor) else tuple(map(torch.stack, zip(*calls, strict=True)))
 
 
 def _widened(value: Any, role: Role, dim: int | None, size: int, rank: int, axes: list[int]) -> Any:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from sumexp import _torch_private as private
-from sumexp._core import run_kernel
+from sumexp._core import run, run_kernel
 from sumexp._torch import autograd, formulas, losses
 from sumexp._torch.arrays import multiply_or_zero
 from sumexp._torch.layout import accumulator, reduced_dims
-from sumexp._torch.losses import CROSS_ENTROPY
+from sumexp._torch.losses import CROSS_ENTROPY, WITH_GRADIENT
 from sumexp._torch.operation import Arguments
 
 # Beyond this either way, a gradient written for the named scale might leave the range of float32 and bfloat16.
@@ -41,7 +41,7 @@ def _is_worth_writing(a: Arguments) -> bool:
 
 
 def replaces_logits(a: Arguments) -> bool:
-    """Whether every derivative that may be asked for follows from the gradient, as accurately as from the logits.
+    """Whether every derivative that may be asked for follows from the gradient.
 
     A float16 gradient underflows before it is scaled. A cap and a z-loss hide the probabilities in it.
     """
@@ -50,7 +50,7 @@ def replaces_logits(a: Arguments) -> bool:
         and a.logits.dtype != torch.float16
         and a.softcap is None
         and a.z_loss == 0
-        and not any(isinstance(a[i], Tensor) and a[i].requires_grad for i in _OPTIONS)
+        and not any(isinstance(x, Tensor) and x.requires_grad for x in a[1:])
     )
 
 
@@ -62,6 +62,11 @@ def record(a: Arguments, grad_scale: Any) -> Tensor | None:
     elif grad_scale is not None and _is_worth_writing(a):
         loss = _hold_both(*a, _on_device(grad_scale, a.logits))
     return loss
+
+
+def trace(a: Arguments) -> Any:
+    """The same loss in a compiled graph, where the gradient replaces the logits."""
+    return _hold_gradient(a.logits, a, None)[0]
 
 
 def _on_device(scale: Any, logits: Tensor) -> Tensor:
@@ -88,11 +93,12 @@ def _harmless(scale: Any, logits: Tensor) -> Tensor | None:
 
 def _forward_to_gradient(ctx: Any, _logits: Tensor, a: Arguments, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradient is a result too, which ties it to the logits for higher derivatives."""
-    loss, gradient, row_losses, _ = run_kernel("cross_entropy_with_gradient", (scale, *a))
+    is_traced = type(a.logits) not in (Tensor, torch.nn.Parameter)
+    loss, gradient, row_losses = (run if is_traced else run_kernel)(WITH_GRADIENT.name, (scale, *a))
     options = {i: a[i] for i in _OPTIONS if isinstance(a[i], Tensor)}
     ctx.save_for_backward(gradient, row_losses, scale, *options.values())
     ctx.kept = [None if i == 0 or i in options else value for i, value in enumerate(a)], list(options)
-    ctx.capture, ctx.is_shared = capture_of(gradient), False
+    ctx.capture, ctx.is_shared = 0 if is_traced else capture_of(gradient), False
     ctx.set_materialize_grads(False)
     return loss, gradient
 
@@ -114,6 +120,8 @@ def _backward_from_gradient(ctx: Any, grad: Tensor | None, direction: Tensor | N
 
 
 def _scaled(ctx: Any, gradient: Tensor, factor: Tensor) -> Any:
+    if torch.compiler.is_compiling():  # in operations that the compiler can fuse with the next ones
+        return torch.where((gradient == 0) | (factor == 0), 0, gradient.to(factor.dtype) * factor).to(gradient.dtype)
     if not autograd.is_plain(factor):
         return multiply_or_zero(gradient, factor).to(gradient.dtype)
     is_last_use = not ctx.is_shared and not private.is_graph_retained() and runs_once(ctx, gradient)
@@ -144,7 +152,9 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
     # The Hessian ignores a constant in a row. Taking out the likeliest place's value spares it a cancellation too.
     direction = direction.to(wide.dtype)
     is_likeliest = spread == formulas.row_max(spread, dims)
-    centred = direction - formulas.row_max(formulas.kept(is_likeliest, direction, -torch.inf), dims).nan_to_num(0, 0, 0)
+    is_likeliest = is_likeliest & (formulas.row_sum(is_likeliest, dims) == 1)
+    spread = formulas.kept(spread.isfinite() | (formulas.row_sum(direction != 0, dims) != 0), spread)
+    centred = direction - formulas.row_sum(formulas.kept(is_likeliest, direction), dims)
     mean = formulas.row_sum(spread * centred, dims) / mass.masked_fill(mass == 0, 1)
     product: Tensor = formulas.kept(targets.counted, spread * (centred - mean) * inverse)
     return product.to(gradient.dtype)
@@ -152,7 +162,7 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
 
 def _forward_to_both(ctx: Any, *values: Any) -> Any:
     a, scale = CROSS_ENTROPY.arguments(values[:-1]), values[-1]
-    loss, gradient, _, divisor = run_kernel("cross_entropy_with_gradient", (scale, *a))
+    loss, gradient, _, divisor = run_kernel(WITH_GRADIENT.name, (scale, *a, True))
     ctx.early, ctx.capture = (gradient, scale, divisor), capture_of(gradient)
     autograd.save(ctx, CROSS_ENTROPY, a, loss, autograd.needed_by(ctx, CROSS_ENTROPY))
     return loss

@@ -1,7 +1,5 @@
 """Parameters that FSDP2 shards for data parallelism. A call that is given one outside its module gathers it."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
@@ -10,21 +8,20 @@ from sumexp._torch.operation import Arguments, Operation
 
 
 def gather_parameters(operation: Operation, a: Arguments) -> Arguments:
-    """Where other DTensors span the same mesh, they describe one global batch, and nothing needs doing."""
-    managed = {i: found for i, x in enumerate(a) if isinstance(x, DTensor) and (found := _managed_source(x))}
-    meshes = [x.device_mesh for i, x in enumerate(a) if isinstance(x, DTensor) and i not in managed]
-    return operation.arguments(
-        _gathered(x, managed[i]) if i in managed and x.device_mesh not in meshes else x for i, x in enumerate(a)
-    )
+    """Takes a DTensor on one of FSDP2's meshes for a parameter, or for something made from one.
 
+    That is unless the call's input lies on the same mesh. Then they describe one global batch.
+    """
+    named = operation.lead or ("hidden" if "hidden" in operation.parameters else None)
+    inputs = [getattr(a, named)] if named else [x for x in a if isinstance(x, Tensor) and x.dim() > 0]
 
-def _managed_source(tensor: Tensor) -> private.FullyShardedParameter | None:
-    """The parameter that this is, or that it was cast, scaled or transposed from."""
-    node: Any = tensor.grad_fn
-    while node is not None and len(inputs := [each for each, _ in node.next_functions if each is not None]) == 1:
-        node = inputs[0]
-    source = getattr(node, "variable", tensor)
-    return next((each for each in private.fully_sharded_parameters() if each.parameter is source), None)
+    def gathered(x: object) -> object:
+        if not isinstance(x, DTensor) or all(getattr(each, "device_mesh", None) == x.device_mesh for each in inputs):
+            return x
+        alike = [each for each in private.fully_sharded_parameters() if each.parameter.device_mesh == x.device_mesh]
+        return _gathered(x, next((each for each in alike if each.parameter is x), alike[0])) if alike else x
+
+    return operation.arguments(map(gathered, a))
 
 
 def _gathered(tensor: DTensor, source: private.FullyShardedParameter) -> Tensor:

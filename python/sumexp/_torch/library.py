@@ -100,7 +100,7 @@ class Operator:
         return self.operation.empty(a)
 
     def _batched(self, info: Any, in_dims: Sequence[Any], *flat: Any) -> tuple[Any, int]:
-        result = batching.run_batched(self.operation, self, self._join(flat), in_dims, info.batch_size)
+        result = batching.run_batched(self.operation, self, self._join(flat), in_dims, info.batch_size, can_nest=False)
         return self._returned(result), 0
 
     def _differentiate(self, a: Arguments) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from sumexp._call import call
 from sumexp._torch import formulas
 from sumexp._torch.backward import BackwardOf
-from sumexp._torch.layout import accumulator, empty_rows, reduced_dims
+from sumexp._torch.layout import accumulator, empty_places, empty_rows, reduced_dims
 from sumexp._torch.operation import Arguments, Operation, Role
 
 
@@ -94,6 +94,16 @@ class CrossEntropy(Operation):
         return {"logits": call("cross_entropy_backward", grads[0], *a)} if "logits" in needed else {}
 
 
+class CrossEntropyWithGradient(Operation):
+    """The loss, its gradient for the upstream `grad`, and each row's loss. early_gradient.py differentiates it."""
+
+    has_several_results = True
+
+    def empty(self, a: Arguments) -> tuple[Tensor, ...]:
+        dims = reduced_dims(self.name, a.axis, a.logits.dim())
+        return CROSS_ENTROPY.empty(a), empty_places(a.logits), empty_rows(a.logits, dims, accumulator(a.logits))
+
+
 class TokenLogprobs(Operation):
     lead, has_several_results = "logits", True
 
@@ -165,6 +175,7 @@ LOGPROB_OPTIONS = {
     "return_entropy": Role.BOOL,
 }
 CROSS_ENTROPY = CrossEntropy("cross_entropy", logits=Role.ARRAY, target=Role.ARRAY, **LOSS_OPTIONS)
+WITH_GRADIENT = CrossEntropyWithGradient("cross_entropy_with_gradient", grad=Role.ARRAY, **CROSS_ENTROPY.parameters)
 LOGPROBS = TokenLogprobs("token_logprobs", logits=Role.ARRAY, target=Role.ARRAY, **LOGPROB_OPTIONS)
 _DIVERGENCE = Divergence(
     "kl_divergence", p_logits=Role.ARRAY, q_logits=Role.ARRAY, axis=Role.AXIS, temperature=Role.NUMBERS
@@ -173,6 +184,7 @@ _DIVERGENCE = Divergence(
 OPERATIONS = [
     CROSS_ENTROPY,
     BackwardOf(CROSS_ENTROPY),
+    WITH_GRADIENT,
     LOGPROBS,
     BackwardOf(LOGPROBS, grads=("grad", "entropy_grad")),
     _DIVERGENCE,

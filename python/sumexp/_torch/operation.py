@@ -4,9 +4,10 @@ import collections
 import contextlib
 import enum
 import functools
-import numbers
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ Arguments: TypeAlias = Any
 
 
 _NUMBERS = frozenset((float, int, bool, torch.SymFloat, torch.SymInt, torch.SymBool))
+_OPTIONS = _NUMBERS | {str}
 
 
 class Role(enum.Enum):
@@ -67,7 +69,8 @@ class Operation:
         fields = collections.namedtuple("Arguments", parameters)  # type: ignore[misc]
         self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, fields)
         self.arrays = [i for i, role in enumerate(parameters.values()) if role.schema == "Tensor?"]
-        self.dtypes = [i for i, role in enumerate(parameters.values()) if role is Role.DTYPE]
+        self.options = [(i, role) for i, role in enumerate(parameters.values()) if role.schema != "Tensor?"]
+        self._roles = list(parameters.values())
 
     def empty(self, a: Arguments) -> Any:
         """Results with the kernel's shapes, strides and dtypes. The sizes may be symbolic."""
@@ -112,17 +115,17 @@ class Operation:
         return call(self.name, *values, None) if self.takes_out else call(self.name, *values)
 
     def prepare(self, arguments: tuple[Any, ...]) -> tuple[list[Any], Any]:
-        """Splits off `out`, and brings lists, NumPy's arrays and dtypes, and any scalars to PyTorch's types."""
+        """Splits off `out`, and brings the rest to PyTorch's types, in which no option can change afterwards."""
         values = list(arguments)
         out = values.pop() if self.takes_out else None
         for i in self.arrays:
-            if values[i] is not None and type(values[i]) not in _NUMBERS and not isinstance(values[i], Tensor):
+            is_ready = values[i] is None or isinstance(values[i], Tensor)
+            if not is_ready and (type(values[i]) not in _NUMBERS or self._roles[i] is Role.ARRAY):
                 device = next(value.device for value in arguments if isinstance(value, Tensor))
                 values[i] = _as_operand(values[i], device, self.name, *list(self.parameters.items())[i])
-        for i in self.dtypes:
-            if values[i] is not None and not isinstance(values[i], torch.dtype):
-                with contextlib.suppress(TypeError, AttributeError):  # the kernel's check says what is wrong
-                    values[i] = getattr(torch, dtype_name(values[i]))
+        for i, role in self.options:
+            if values[i] is not None and (role is Role.DTYPE or type(values[i]) not in _OPTIONS):
+                values[i] = _as_option(values[i], role)
         return values, out
 
 
@@ -130,10 +133,26 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
+def _as_option(value: Any, role: Role) -> Any:
+    """What it cannot convert it leaves, for the kernel's check to name."""
+    if role is Role.DTYPE:
+        with contextlib.suppress(TypeError, AttributeError):
+            return getattr(torch, dtype_name(value))
+    elif isinstance(value, np.ndarray | np.generic) or (type(value) is Tensor and not value.requires_grad):
+        return _as_option(value.tolist(), role) if value.ndim > 0 else value.item()
+    elif isinstance(value, list | tuple):
+        return tuple(_as_option(each, role) for each in value)
+    elif isinstance(value, Fraction | Decimal):
+        return float(value)
+    return value
+
+
 def _as_operand(value: Any, device: torch.device, operation: str, name: str, role: Role) -> Any:
     """A scalar is never copied to the device, since a graph capture would refuse that."""
-    if isinstance(value, numbers.Number) and not isinstance(value, np.generic | complex):
-        return int(value) if isinstance(value, int) else float(value)  # type: ignore[arg-type]
+    if isinstance(value, Fraction | Decimal):
+        value = float(value)
+    if type(value) is float and role is not Role.ARRAY:
+        return value
     array = as_array(value, operation, name)
     if array.dtype.name == "bfloat16":
         array = array.astype("float32")

@@ -93,7 +93,7 @@ def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh:
         return local_part(value, mesh, wanted)
 
     own = operation.arguments(map(local, operation.parameters, a))
-    if isinstance(operation, LinearLoss) and not isinstance(a.hidden, DTensor):
+    if not isinstance(a.target, DTensor) or not isinstance(getattr(a, "hidden", a.target), DTensor):
         for group in mesh.get_all_groups():  # nothing says that a plain tensor is replicated
             check_batches(operation.name, group, own)
     if along is None:

@@ -84,8 +84,9 @@ class Softmax(Operation):
         self._record_alone = eager_function(self, forward, backward)
 
     def record_quickly(self, arguments: tuple[Any, ...]) -> Any:
-        x, _, temperature, softcap, bias, mask, lengths, _, _, out = arguments
-        is_alone = type(temperature) is float and softcap is bias is mask is lengths is out is None
+        x, axis, temperature, softcap, bias, mask, lengths, causal, _, out = arguments
+        is_fixed = type(axis) is int and type(temperature) is float and type(causal) is bool
+        is_alone = is_fixed and softcap is bias is mask is lengths is out is None
         return self._record_alone(x, arguments) if is_alone else None
 
     def empty(self, a: Arguments) -> Tensor:

@@ -3,35 +3,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from sumexp import _torch_private as private
-from sumexp.torch import _attempts
-
-_ATTEMPTS: dict[Any, Callable[..., torch.Tensor | None]] = {
-    **{
-        getattr(owner, name): functools.partial(_attempts.softmax, name)
-        for owner in (torch, torch.Tensor, torch.special, F)
-        for name in ("softmax", "log_softmax")
-    },
-    **dict.fromkeys((torch.logsumexp, torch.Tensor.logsumexp, torch.special.logsumexp), _attempts.logsumexp),
-    F.softmin: functools.partial(_attempts.softmax, "softmin"),
-    F.cross_entropy: _attempts.cross_entropy,
-}
-_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
+from sumexp.torch._routes import ATTEMPTS, route
 
 
 class _Accelerate(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        attempt = _ATTEMPTS.get(func)
         # A checkpointed block runs again in the backward pass, out of this mode's reach, and must repeat every bit.
         # An exported program must run without sumexp, as it would have.
-        if attempt is not None and not private.may_run_twice and not private.is_exporting:
-            result = attempt(*args, **{_NUMPY_SPELLINGS.get(name, name): x for name, x in (kwargs or {}).items()})
-            if result is not None:
-                return result
+        if func in ATTEMPTS and not private.may_run_twice and not private.is_exporting:
+            return route(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
 

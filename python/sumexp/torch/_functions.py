@@ -3,17 +3,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from sumexp._torch import PLAIN_TYPES
 from sumexp.torch import _attempts
+from sumexp.torch._routes import route
 
 
-def _theirs(name: str, input: Tensor, dim: int | None, third: Any, dtype: Any, out: Tensor | None) -> Tensor:
+def _softmax(name: str, input: Tensor, dim: int | None, third: Any, dtype: Any, out: Tensor | None) -> Tensor:
+    """torch.softmax has the dtype `third`, where F.softmax has a stack level."""
+    if not is_dynamo_compiling() and type(input) in PLAIN_TYPES:  # as `route` would, in less time
+        result = _attempts.softmax(name, input, dim, third, dtype, out=out)
+        if result is not None:
+            return result
     stacklevel, dtype = (third, dtype) if isinstance(third, int) else (3, dtype or third)
-    if out is None:
-        result: Tensor = getattr(F, name)(input, dim, stacklevel + 2, dtype)
-    else:
-        result = getattr(torch, name)(input, dim, dtype=dtype, out=out)
-    return result
+    if out is not None:
+        return route(getattr(torch, name), (input, dim), {"dtype": dtype, "out": out})
+    return route(getattr(F, name), (input, dim, stacklevel + 2, dtype), {})
 
 
 def softmax(
@@ -25,8 +31,7 @@ def softmax(
     out: Tensor | None = None,
 ) -> Tensor:
     """torch.softmax and torch.nn.functional.softmax."""
-    result = _attempts.softmax("softmax", input, dim, _stacklevel, dtype, out=out)
-    return _theirs("softmax", input, dim, _stacklevel, dtype, out) if result is None else result
+    return _softmax("softmax", input, dim, _stacklevel, dtype, out)
 
 
 def log_softmax(
@@ -38,14 +43,12 @@ def log_softmax(
     out: Tensor | None = None,
 ) -> Tensor:
     """torch.log_softmax and torch.nn.functional.log_softmax."""
-    result = _attempts.softmax("log_softmax", input, dim, _stacklevel, dtype, out=out)
-    return _theirs("log_softmax", input, dim, _stacklevel, dtype, out) if result is None else result
+    return _softmax("log_softmax", input, dim, _stacklevel, dtype, out)
 
 
 def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """torch.nn.functional.softmin."""
-    result = _attempts.softmax("softmin", input, dim, _stacklevel, dtype)
-    return _theirs("softmin", input, dim, _stacklevel, dtype, None) if result is None else result
+    return _softmax("softmin", input, dim, _stacklevel, dtype, None)
 
 
 def logsumexp(
@@ -54,8 +57,7 @@ def logsumexp(
     """torch.logsumexp."""
     if out is not None:
         return torch.logsumexp(input, dim, keepdim, out=out)
-    result = _attempts.logsumexp(input, dim, keepdim)
-    return torch.logsumexp(input, dim, keepdim) if result is None else result
+    return route(torch.logsumexp, (input, dim, keepdim), {})
 
 
 def cross_entropy(
@@ -70,5 +72,4 @@ def cross_entropy(
 ) -> Tensor:
     """torch.nn.functional.cross_entropy, with the classes on dimension 1."""
     arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
-    loss = _attempts.cross_entropy(*arguments)
-    return F.cross_entropy(*arguments) if loss is None else loss
+    return route(F.cross_entropy, arguments, {})
