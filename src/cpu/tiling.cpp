@@ -112,7 +112,8 @@ Tiling tile_rows(const RowProblem& problem, VectorUnit unit, const PlanHints& hi
   const int dim = choose_run_dim(problem, lanes);
   Tiling tiling =
       cut(problem, dim, hints.lanes > 0 ? hints.lanes > 1 : prefers_along(problem, dim, lanes), lanes, hints);
-  if (unit.converts_halves && is_backward_in_halves(problem, tiling)) tiling.stored = problem[kOut].dtype;
+  if (unit.converts_halves && problem.accumulator == DType::float32 && is_backward_in_halves(problem, tiling))
+    tiling.stored = problem[kOut].dtype;
   return tiling;
 }
 

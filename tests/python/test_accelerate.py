@@ -159,16 +159,11 @@ def test_other_operands_may_change_where_pytorch_holds_copies(kind):
 
 def test_a_list_of_axes_may_change_and_an_upstream_gradient_may_be_sparse(device):
     x, index = torch.randn(4, 4, device=device, requires_grad=True), torch.tensor([1, 3], device=device)
-
-    def gradient():
-        axes = [0]
-        totals = x.logsumexp(axes)
-        axes[0] = 1
-        return torch.autograd.grad(torch.gather(totals, 0, index, sparse_grad=True).sum(), x)[0].to_dense()
-
     with accelerate():
-        got = gradient()
-    assert_close(got, gradient())
+        totals = x.logsumexp(axes := [0])
+    axes[0] = 1
+    torch.gather(totals, 0, index, sparse_grad=True).sum().backward()
+    assert_close(x.grad, x.softmax(0) * x.new_tensor([0, 1, 0, 1]))
 
 
 class SoftBackward(torch.autograd.Function):

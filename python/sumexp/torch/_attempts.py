@@ -148,5 +148,6 @@ def _is_compiled(a: Arguments) -> bool:
 
 
 def _copy(x: Tensor) -> Any:
-    """Unlike PyTorch's clone, a compiler cannot drop it."""
-    return sumexp.astype(x, x.dtype)
+    """Ours, unlike PyTorch's, checks that there is memory, and is not dropped by a compiler."""
+    is_watched = type(x) in PLAIN_TYPES and private.is_transforming()
+    return x.clone() if is_watched else sumexp.astype(x, x.dtype)
