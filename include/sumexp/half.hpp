@@ -51,10 +51,9 @@ struct BFloat16 {
 
   BFloat16() = default;
   constexpr explicit BFloat16(double value) : BFloat16(detail::narrow_to_odd(value)) {}
-  constexpr explicit BFloat16(float value) {
+  constexpr explicit BFloat16(float value) : bits(0x7fc0) {
     const auto word = std::bit_cast<std::uint32_t>(value);
-    // With a branch here, nvcc 13.0 hangs on one kernel for sm_75.
-    bits = static_cast<std::uint16_t>(value != value ? 0x7fc0 : (word + 0x7fffU + ((word >> 16) & 1U)) >> 16);
+    if (value == value) bits = static_cast<std::uint16_t>((word + 0x7fffU + ((word >> 16) & 1U)) >> 16);
   }
 
   constexpr operator float() const { return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16); }

@@ -28,7 +28,14 @@ SUMEXP_INLINE To convert(From value) {
     return convert<To>(__uint_as_float(static_cast<unsigned>(value.bits) << 16));
 #if __CUDA_ARCH__ < 800
   } else if constexpr (std::is_same_v<To, BFloat16> && std::is_same_v<From, float>) {
-    return To(value);  // these chips have no such instruction, and CUDA's stand-in branches
+    // These chips have no such instruction. Where nvcc 13.0 can see the test for NaN, it hangs on the general kernels.
+    To half;
+    asm("{.reg .b32 word; .reg .pred is_nan; bfe.u32 word, %1, 16, 1; add.u32 word, word, %1;"
+        "add.u32 word, word, 0x7fff; shr.u32 word, word, 16; testp.notanumber.f32 is_nan, %2;"
+        "selp.b32 word, 0x7fc0, word, is_nan; cvt.u16.u32 %0, word;}"
+        : "=h"(half.bits)
+        : "r"(__float_as_uint(value)), "f"(value));
+    return half;
 #endif
   } else if constexpr (kIsHalf<To>) {
     using Source = std::conditional_t<std::is_same_v<From, float>, float, double>;

@@ -59,10 +59,11 @@ __global__ void copy(const std::byte* x) { shared_at<ArrivalBarrier>(0)->load_in
 
 
 @needs_nvcc
-def test_the_general_backward_kernel_compiles_for_sm_75(tmp_path):
+@pytest.mark.parametrize("op", ["SoftmaxBackward", "LogSoftmaxBackward"])
+def test_the_general_backward_kernels_compile_for_sm_75(tmp_path, op):
     source = """
 #include "cuda/instances/row_kernels.cuh"
 using namespace sumexp;
-auto kernel() { return gpu::lanes_kernel<gpu::Variant<ops::SoftmaxBackward, float, plan::kAnything>>; }
+auto kernel() { return gpu::lanes_kernel<gpu::Variant<ops::OP, float, plan::kAnything>>; }
 """
-    assert b"lanes_kernel" in machine_code(source, "sm_75", tmp_path)
+    assert b"lanes_kernel" in machine_code(source.replace("OP", op), "sm_75", tmp_path)
