@@ -50,7 +50,7 @@ def replaces_logits(a: Arguments) -> bool:
         and a.logits.dtype != torch.float16
         and a.softcap is None
         and a.z_loss == 0
-        and not any(isinstance(x, Tensor) and x.requires_grad for x in a[1:])
+        and not any(getattr(x, "requires_grad", False) for x in a[1:])
     )
 
 
@@ -95,7 +95,7 @@ def _forward_to_gradient(ctx: Any, _logits: Tensor, a: Arguments, scale: Tensor 
     """The gradient is a result too, which ties it to the logits for higher derivatives."""
     is_traced = type(a.logits) not in (Tensor, torch.nn.Parameter)
     loss, gradient, row_losses = (run if is_traced else run_kernel)(WITH_GRADIENT.name, (scale, *a))
-    options = {i: a[i] for i in _OPTIONS if isinstance(a[i], Tensor)}
+    options = {i: a[i] for i in _OPTIONS if a[i] is not None and isinstance(a[i], Tensor)}
     ctx.save_for_backward(gradient, row_losses, scale, *options.values())
     ctx.kept = [None if i == 0 or i in options else value for i, value in enumerate(a)], list(options)
     ctx.capture, ctx.is_shared = 0 if is_traced else capture_of(gradient), False

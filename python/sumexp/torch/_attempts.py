@@ -127,10 +127,10 @@ def cross_entropy(
 
 def _run_holding_copies(name: str, arguments: tuple[Any, ...]) -> Any:
     """PyTorch's loss holds copies of some operands, so a program may change those before the backward pass."""
-    is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in arguments) or private.is_functorch_active()
-    if not is_learned or not torch.is_grad_enabled():
-        return run(name, arguments)
     a = CROSS_ENTROPY.arguments(arguments)
+    is_learned = a.logits.requires_grad or a.target.requires_grad or getattr(a.class_weight, "requires_grad", False)
+    if not (is_learned or private.is_functorch_active()) or not torch.is_grad_enabled():
+        return run(name, arguments)
     is_autocast = private.is_any_autocast_enabled()
     if not a.target.is_contiguous() or (a.target.is_floating_point() and (is_autocast or a.label_smoothing != 0)):
         a = a._replace(target=_copy(a.target))

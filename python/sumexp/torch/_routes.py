@@ -23,12 +23,13 @@ ATTEMPTS: dict[Any, Callable[..., Tensor | None]] = {
     F.cross_entropy: _attempts.cross_entropy,
 }
 FUNCTIONS = tuple(ATTEMPTS)
+_NO_SUBCLASSES = (*PLAIN_TYPES, int, type(None), str, float, bool)  # isinstance is slow to say no
 _INDICES = {function: index for index, function in enumerate(FUNCTIONS)}
 
 
 def route(function: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     for x in (*args, *kwargs.values()) if kwargs else args:
-        if type(x) not in PLAIN_TYPES and isinstance(x, Tensor):
+        if type(x) not in _NO_SUBCLASSES and isinstance(x, Tensor):
             return function(*args, **kwargs)
     if is_dynamo_compiling():
         from sumexp.torch._dynamo import route_in_graph
