@@ -230,3 +230,19 @@ def test_a_captured_backward_pass_replays_any_number_of_times(loss_of, forward):
             second.replay()
             assert_close(gradient, unit * factor)
     assert forward != "eager" or held
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES)
+def test_a_replayed_forward_pass_leaves_an_eager_gradient_alone(loss_of):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        x, target = logits_and_target("cuda")
+        arguments = x, torch.randn(300, 300, device="cuda"), target
+        (unit,) = torch.autograd.grad(loss_of(*arguments), x)
+        with torch.cuda.graph(graph, stream=stream):
+            loss = loss_of(*arguments)
+        graph.replay()
+        (gradient,) = torch.autograd.grad(3 * loss, x)
+        graph.replay()
+        assert_close(gradient, 3 * unit)

@@ -30,8 +30,8 @@ def capture_of(tensor: Tensor) -> int:
 
 
 def runs_once(ctx: Any, tensor: Tensor) -> bool:
-    """False if this backward pass is captured without its forward pass, and so may be replayed on the same memory."""
-    return capture_of(tensor) in (0, ctx.capture)
+    """False if a CUDA graph has only one of the two passes, and so may replay it on memory that the other has used."""
+    return bool(capture_of(tensor) == ctx.capture)
 
 
 def _is_worth_writing(a: Arguments) -> bool:
