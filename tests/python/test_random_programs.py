@@ -93,9 +93,11 @@ def draw_step(draw, device, depth=0):
         steps = [
             functools.partial(checkpoint, inner, use_reentrant=False),
             functools.partial(checkpoint, inner, use_reentrant=True),
-            functools.partial(checkpoint, inner, use_reentrant=False, context_fn=selective),
             functools.partial(offloaded, inner),
         ]
+        if depth == 0:  # nested either way, its errors leave PyTorch's own hooks in disorder
+            alone = draw_step(draw, device, depth=2)
+            steps.append(functools.partial(checkpoint, alone, use_reentrant=False, context_fn=selective))
     return draw.choice(steps)
 
 
