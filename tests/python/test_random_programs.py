@@ -125,7 +125,7 @@ def gradient_penalty(loss, x):
 
 def third_derivative(loss, x):
     for _ in range(3):
-        loss = torch.autograd.grad(loss, x, create_graph=True)[0].sin().sum()
+        loss = torch.autograd.grad(loss, x, create_graph=True)[0].asinh().sum()
     return loss.detach()
 
 
