@@ -11,12 +11,11 @@ from sumexp._call import is_distributed
 from sumexp._core import TensorWithoutMemory
 from sumexp._torch import arrays, autograd, early_gradient, library, linear_head, losses, softmax
 from sumexp._torch.checks import check
-from sumexp._torch.operation import Arguments, Operation
+from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation
 
 OPERATIONS: dict[str, Operation] = {
     operation.name: operation for module in (softmax, losses, arrays, linear_head) for operation in module.OPERATIONS
 }
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _RECORDED = {name: autograd.recorded(operation, operation.forward) for name, operation in OPERATIONS.items()}
 _OPERATORS = {name: library.Operator(operation) for name, operation in OPERATIONS.items()}
 _TRANSFORMED = {name: autograd.transformed(OPERATIONS[name], operator) for name, operator in _OPERATORS.items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 from sumexp import _core
 from sumexp import _torch_private as private
 from sumexp._inputs import dtype_name
-from sumexp._torch.operation import Arguments, Operation
+from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WITH_CHECKED_VALUES = ("target", "temperature", "normalizer")
@@ -46,7 +46,7 @@ def _check_devices(operation: Operation, tensors: dict[str, Tensor]) -> None:
 def _extremes(tensor: Tensor, name: str, a: Arguments) -> tuple[Any, ...]:
     """The lowest and highest value over a whole batch. As in the kernels, only the CPU's memory is looked at."""
     raw = torch.func.debug_unwrap(tensor)
-    if type(raw) not in (Tensor, torch.nn.Parameter) or not raw.is_cpu or raw.dim() > 16:
+    if type(raw) not in PLAIN_TYPES or not raw.is_cpu or raw.dim() > 16:
         return ()
     if name == "target" and raw.is_floating_point():
         return ()

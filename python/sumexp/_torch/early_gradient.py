@@ -16,7 +16,7 @@ from sumexp._torch import autograd, formulas, losses
 from sumexp._torch.arrays import multiply_or_zero
 from sumexp._torch.layout import accumulator, reduced_dims
 from sumexp._torch.losses import CROSS_ENTROPY, WITH_GRADIENT
-from sumexp._torch.operation import Arguments
+from sumexp._torch.operation import PLAIN_TYPES, Arguments
 
 # Beyond this either way, a gradient written for the named scale might leave the range of float32 and bfloat16.
 _WIDEST_SCALE = 2.0**32
@@ -93,7 +93,7 @@ def _harmless(scale: Any, logits: Tensor) -> Tensor | None:
 
 def _forward_to_gradient(ctx: Any, _logits: Tensor, a: Arguments, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradient is a result too, which ties it to the logits for higher derivatives."""
-    is_traced = type(a.logits) not in (Tensor, torch.nn.Parameter)
+    is_traced = type(a.logits) not in PLAIN_TYPES
     loss, gradient, row_losses = (run if is_traced else run_kernel)(WITH_GRADIENT.name, (scale, *a))
     options = {i: a[i] for i in _OPTIONS if a[i] is not None and isinstance(a[i], Tensor)}
     ctx.save_for_backward(gradient, row_losses, scale, *options.values())
@@ -141,8 +141,7 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
     spread = wide + pulls
 
     # At the main target that sum cancels, so the value there is found another way.
-    is_main = (pulls == formulas.row_max(pulls, dims)) & (pulls != 0)
-    is_main = is_main & (formulas.row_sum(is_main, dims) == 1)
+    is_main = formulas.alone((pulls == formulas.row_max(pulls, dims)) & (pulls != 0), dims)
     if targets.counted is not None and a.label_smoothing == 0:
         at_main = mass * (-row_losses.unsqueeze(dims[0]) / formulas.row_sum(weights, dims)).exp()
     else:
@@ -151,8 +150,7 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
 
     # The Hessian ignores a constant in a row. Taking out the likeliest place's value spares it a cancellation too.
     direction = direction.to(wide.dtype)
-    is_likeliest = spread == formulas.row_max(spread, dims)
-    is_likeliest = is_likeliest & (formulas.row_sum(is_likeliest, dims) == 1)
+    is_likeliest = formulas.alone(spread == formulas.row_max(spread, dims), dims)
     spread = formulas.kept(spread.isfinite() | (formulas.row_sum(direction != 0, dims) != 0), spread)
     centred = direction - formulas.row_sum(formulas.kept(is_likeliest, direction), dims)
     mean = formulas.row_sum(spread * centred, dims) / mass.masked_fill(mass == 0, 1)

@@ -30,6 +30,11 @@ def row_max(values: Tensor, dims: Dims) -> Tensor:
     return values.detach().amax(tuple(dims), keepdim=True)
 
 
+def alone(marks: Tensor, dims: Dims) -> Tensor:
+    """The marks of rows that have exactly one."""
+    return marks & (row_sum(marks, dims) == 1)
+
+
 def per_row(numbers: Any, dims: Dims) -> Any:
     """A number, or an array of one for each row, made to broadcast against whole rows."""
     if isinstance(numbers, Tensor) and numbers.dim() > 0:
@@ -113,12 +118,11 @@ def _around_peak(values: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Tensor]:
     """
     level = row_max(values, dims).nan_to_num(0, 0, 0)
     shifted = values - level
-    has_lone_peak = row_sum(shifted == 0, dims) == 1
-    is_peak = has_lone_peak & (shifted == 0)
+    is_peak = alone(shifted == 0, dims)
     peak = row_sum(kept(is_peak, shifted), dims)
     gaps = kept(~is_peak, shifted - peak)
     others = row_sum(kept(~is_peak, gaps.exp()), dims)
-    return level + peak, gaps, torch.where(has_lone_peak, others, others - 1).log1p()
+    return level + peak, gaps, torch.where(row_sum(is_peak, dims) != 0, others, others - 1).log1p()
 
 
 def logsumexp(row: Scores, dims: Dims) -> Tensor:

@@ -22,6 +22,7 @@ Arguments: TypeAlias = Any
 """A named tuple, with a field for each parameter."""
 
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NUMBERS = frozenset((float, int, bool, torch.SymFloat, torch.SymInt, torch.SymBool))
 _OPTIONS = _NUMBERS | {str}
 

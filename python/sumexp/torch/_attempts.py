@@ -13,10 +13,10 @@ import sumexp
 from sumexp import _core
 from sumexp import _torch_private as private
 from sumexp._core import is_plain_input, run
-from sumexp._torch import OPERATIONS, PLAIN_TYPES, early_gradient, is_eager
+from sumexp._torch import OPERATIONS, early_gradient, is_eager
 from sumexp._torch.checks import check
 from sumexp._torch.losses import CROSS_ENTROPY
-from sumexp._torch.operation import Arguments
+from sumexp._torch.operation import PLAIN_TYPES, Arguments
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 
@@ -136,11 +136,12 @@ def _run_holding_copies(name: str, arguments: tuple[Any, ...]) -> Any:
         a = a._replace(target=_copy(a.target))
     if a.class_weight is not None and is_autocast:
         a = a._replace(class_weight=_copy(a.class_weight))
-    if not early_gradient.replaces_logits(a):
-        return run(name, a._replace(logits=_copy(a.logits)))
-    if is_eager(a):
-        return run(name, a)
-    return early_gradient.trace(a) if _is_compiled(a) else run(name, a._replace(logits=_copy(a.logits)))
+    if early_gradient.replaces_logits(a):
+        if is_eager(a):
+            return run(name, a)
+        if _is_compiled(a):
+            return early_gradient.trace(a)
+    return run(name, a._replace(logits=_copy(a.logits)))
 
 
 def _is_compiled(a: Arguments) -> bool:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sumexp._torch import PLAIN_TYPES
+from sumexp._torch.operation import PLAIN_TYPES
 from sumexp.torch import _attempts
 from sumexp.torch._routes import route
 
