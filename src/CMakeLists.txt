@@ -1,13 +1,15 @@
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp plan/*.cpp api/*.cpp)
+# A source's folder says how it is compiled: cuda/ only with CUDA, and cpu/vector/ once for each instruction set.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(FILTER sources EXCLUDE REGEX "/(cuda|vector)/")
 add_library(sumexp ${sources})
 add_library(sumexp::sumexp ALIAS sumexp)
 target_compile_features(sumexp PUBLIC cxx_std_20)
 target_include_directories(sumexp PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 target_compile_definitions(sumexp PRIVATE SUMEXP_HAS_CUDA=$<BOOL:${SUMEXP_CUDA}>)
 
-include(cpu/sources.cmake)
+include(cpu.cmake)
 if(SUMEXP_CUDA)
-  include(cuda/sources.cmake)
+  include(cuda.cmake)
 endif()
 
 # A small call spends much of its time copying views and layouts. By default GCC does that with x86's string

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "binding/objects.hpp"
-#include "cpu/threads.hpp"
+#include "runtime/cpu/threads.hpp"
 #include "sumexp/context.hpp"
 
 namespace sumexp::python {

@@ -1,11 +1,11 @@
 // The half of Call that deals with arrays and memory.
 #include "binding/call.hpp"
 
-#include "api/map_call.hpp"
 #include "binding/numpy_kind.hpp"
 #include "binding/planning.hpp"
 #include "binding/torch_kind.hpp"
 #include "sumexp/storage.hpp"
+#include "tensor/map_call.hpp"
 
 namespace sumexp::python {
 namespace {

@@ -1,6 +1,6 @@
-#include "api/devices.hpp"
 #include "binding/numpy_kind.hpp"
-#include "cuda/device_guard.hpp"
+#include "runtime/cuda/device_guard.hpp"
+#include "runtime/devices.hpp"
 
 namespace sumexp::python {
 namespace {

@@ -1,10 +1,10 @@
 // What sumexp._torch needs to finish a gradient that a forward pass has written.
-#include "api/devices.hpp"
-#include "api/map_call.hpp"
 #include "binding/call.hpp"
 #include "binding/module.hpp"
 #include "core/checks.hpp"
-#include "cuda/capture_id.hpp"
+#include "runtime/cuda/capture_id.hpp"
+#include "runtime/devices.hpp"
+#include "tensor/map_call.hpp"
 
 namespace sumexp::python {
 namespace {

@@ -6,7 +6,7 @@
 #include "binding/module.hpp"
 #include "binding/torch_threads.hpp"
 #include "core/fail.hpp"
-#include "cpu/memory.hpp"
+#include "runtime/cpu/memory.hpp"
 #include "sumexp/gpu.hpp"
 
 // Only PyTorch's Python API is used, so the extension is built without it and serves all its versions.

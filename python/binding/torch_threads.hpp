@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/threads.hpp"
+#include "runtime/cpu/threads.hpp"
 
 namespace sumexp::python {
 

@@ -1,4 +1,4 @@
-#include "plan/compatibility.hpp"
+#include "runtime/plan/compatibility.hpp"
 
 #include <gtest/gtest.h>
 

@@ -6,11 +6,11 @@
 #include <map>
 #include <thread>
 
-#include "cpu/memory.hpp"
-#include "cpu/products.hpp"
-#include "cpu/quota.hpp"
-#include "cpu/threads.hpp"
+#include "runtime/cpu/memory.hpp"
+#include "runtime/cpu/quota.hpp"
+#include "runtime/cpu/threads.hpp"
 #include "support/backends.hpp"
+#include "tensor/cpu/products.hpp"
 
 namespace sumexp::test {
 namespace {

@@ -1,8 +1,8 @@
-#include "plan/recent_plans.hpp"
+#include "rows/plan/recent_plans.hpp"
 
 #include <gtest/gtest.h>
 
-#include "plan/row_plan.hpp"
+#include "rows/plan/row_plan.hpp"
 #include "support/row_problems.hpp"
 
 namespace sumexp::plan {

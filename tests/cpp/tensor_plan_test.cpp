@@ -7,9 +7,9 @@
 
 #include "core/index_walk.hpp"
 #include "core/layout.hpp"
-#include "plan/head_plan.hpp"
-#include "plan/map_plan.hpp"
-#include "plan/matmul_plan.hpp"
+#include "head/plan/head_plan.hpp"
+#include "tensor/plan/map_plan.hpp"
+#include "tensor/plan/matmul_plan.hpp"
 
 namespace sumexp::plan {
 namespace {

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "core/layout.hpp"
-#include "ops/row_ops.hpp"
-#include "plan/copy_index.hpp"
-#include "plan/pack_index.hpp"
-#include "plan/row_plan.hpp"
+#include "rows/plan/copy_index.hpp"
+#include "rows/plan/pack_index.hpp"
+#include "rows/plan/row_plan.hpp"
+#include "rows/row_ops.hpp"
 #include "support/row_problems.hpp"
 
 namespace sumexp::plan {

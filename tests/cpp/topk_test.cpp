@@ -5,8 +5,8 @@
 #include <numeric>
 #include <random>
 
-#include "plan/topk_plan.hpp"
-#include "plan/topk_rows.hpp"
+#include "select/plan/topk_plan.hpp"
+#include "select/plan/topk_rows.hpp"
 #include "support/backends.hpp"
 #include "support/reference.hpp"
 

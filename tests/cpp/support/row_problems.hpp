@@ -7,8 +7,8 @@
 #include <random>
 #include <vector>
 
-#include "plan/device_limits.hpp"
-#include "plan/geometry.hpp"
+#include "rows/plan/geometry.hpp"
+#include "runtime/plan/device_limits.hpp"
 
 // Seeded problems, hints and devices for the GPU's planner, which reads no array.
 namespace sumexp::plan {

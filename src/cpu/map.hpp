@@ -1,9 +1,0 @@
-#pragma once
-
-#include "core/map_problem.hpp"
-
-namespace sumexp::host {
-
-void run_map(const MapProblem& given, const Context& context);
-
-}  // namespace sumexp::host

@@ -1,0 +1,119 @@
+#pragma once
+
+#include "ops/cross_entropy/target_gradient.hpp"
+#include "rows/total.hpp"
+
+// Both operations emit the gradient.
+namespace sumexp::ops {
+
+struct CrossEntropyOp : LogTotalOp {
+  static constexpr int kResults = 1;
+  static constexpr bool kHasTarget = true;
+
+  template <class V>
+  struct Loss {
+    V value;
+    V z_mass;             // what the z-loss adds to the targets' mass, in the gradient
+    V factor;             // of the gradient
+    V factor_over_total;  // the same, for weights
+  };
+
+  // The targets add up to `mass`, and `cross` is their product with the gaps.
+  template <class Op, class V>
+  SUMEXP_INLINE static Loss<V> loss_of(V mass, V cross, const State<Op, V>& state, const RowInputs<V>& inputs,
+                                       const Constants<V>& constants) {
+    const V log_total = SplitTotal::normalizing_log(state.sums(), constants);
+    const V logsumexp = fma(state.peaks()[0], inputs.scaling.scale, log_total);
+    const V z_term = times_or_zero(constants.z_loss, logsumexp);
+    const V loss = fma(-cross, inputs.scaling.scale, mass * log_total) + times_or_zero(z_term, logsumexp);
+    const V factor = times_or_zero(inputs.upstream, inputs.scaling.slope() * constants.result_sign);
+    return {loss * constants.result_sign, z_term + z_term, factor,
+            times_or_zero(factor, inverse_total(SplitTotal::total(state.sums()), constants))};
+  }
+};
+
+// One class a row, without smoothing.
+struct CrossEntropy : CrossEntropyOp {
+  static constexpr int kSums = SplitTotal::kSums + 1;
+  static constexpr bool kPicks = true;
+
+  template <class V>
+  struct Row {
+    V results[kResults];
+    V weight_factor;
+    TargetGradient<V> target;
+  };
+
+  template <class V>
+  SUMEXP_INLINE static Row<V> finish(const State<CrossEntropy, V>& state, const RowInputs<V>& inputs,
+                                     const Constants<V>& constants) {
+    const V mass = inputs.target_weight;
+    const V gap = state.sums()[kSums - 1] - state.peaks()[0];
+    const Loss<V> loss = loss_of(mass, times_or_zero(mass, gap), state, inputs, constants);
+    const V at_peak = times_or_zero(loss.factor_over_total, fma(-mass, SplitTotal::others(state.sums()), loss.z_mass));
+    return {{loss.value},
+            times_or_zero(loss.factor_over_total, mass + loss.z_mass),
+            {gap, times_or_zero(loss.factor, -mass), at_peak}};
+  }
+
+  template <class V>
+  SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
+    return row.target.join(times_or_zero(row.weight_factor, place.weight[0]), place) * place.cap_slope;
+  }
+};
+
+// Targets spread over the classes, by label smoothing or by probabilities in kFirst. kSecond has class weights.
+struct SoftCrossEntropy : CrossEntropyOp {
+  static constexpr int kMass = SplitTotal::kSums;
+  static constexpr int kCross = kMass + 1;
+  static constexpr int kSums = kCross + 1;
+  static constexpr int kOperands = 2;
+
+  // The two target factors add up to the gradient's. Kept apart, they spare a dominant place any cancellation.
+  template <class V>
+  struct Row {
+    V results[kResults];
+    V weight_factor;
+    V peak_target_factor;
+    V rest_target_factor;
+  };
+
+  template <class V>
+  SUMEXP_INLINE static V target_of(const Place<V>& place, const Constants<V>& constants) {
+    const V given = select(place.is_target, constant<V>(1), place.first);
+    return fma(given, constants.target_share, constants.smoothing_share) * place.second;
+  }
+
+  template <class V>
+  SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, const Constants<V>& constants) {
+    SplitTotal::fold(sums, place);
+    const V target = select(place.hidden, constant<V>(0), target_of(place, constants));
+    sums[kMass] = sums[kMass] + target;
+    sums[kCross] = sums[kCross] + times_or_zero(target, place.gap[0]);
+  }
+
+  template <class V>
+  SUMEXP_INLINE static void rebase(V* sums, const Drop<V>* drops) {
+    SplitTotal::rebase(sums, drops[0]);
+    sums[kCross] = sums[kCross] + times_or_zero(sums[kMass], drops[0].gap);
+  }
+
+  template <class V>
+  SUMEXP_INLINE static Row<V> finish(const State<SoftCrossEntropy, V>& state, const RowInputs<V>& inputs,
+                                     const Constants<V>& constants) {
+    const V* sums = state.sums();
+    const Loss<V> loss = loss_of(sums[kMass], sums[kCross], state, inputs, constants);
+    const V factor = loss.factor_over_total;
+    return {{loss.value}, factor * (sums[kMass] + loss.z_mass), times_or_zero(factor, sums[0]), factor * sums[1]};
+  }
+
+  template <class V>
+  SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& constants) {
+    const V target = target_of(place, constants);
+    const V near = fma(place.weight[0], row.weight_factor, -target * row.peak_target_factor);
+    const V zero = constant<V>(0);
+    return select(row.peak_target_factor == zero, zero, fma(-target, row.rest_target_factor, near)) * place.cap_slope;
+  }
+};
+
+}  // namespace sumexp::ops

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "ops/cross_entropy/target_gradient.hpp"
+#include "rows/total.hpp"
+
+namespace sumexp::ops {
+
+// The target's log-probability and the row's entropy. Emits the gradient through both.
+struct TokenEntropy : RowOpDefaults {
+  static constexpr int kMoment = SplitTotal::kSums;  // the sum of weight * gap
+  static constexpr int kSums = kMoment + 2;
+  static constexpr int kResults = 2;
+  static constexpr bool kHasTarget = true;
+  static constexpr bool kPicks = true;
+
+  template <class V>
+  struct Row {
+    V results[kResults];
+    V weight_factor;
+    V moment_factor;
+    TargetGradient<V> target;
+  };
+
+  // So that a zero weight times the gap is 0.
+  template <class V>
+  SUMEXP_INLINE static V finite(V gap) {
+    return max(gap, constant<V>(-kHighest<V>));
+  }
+
+  template <class V>
+  SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, const Constants<V>& /*constants*/) {
+    SplitTotal::fold(sums, place);
+    sums[kMoment] = fma(place.weight[0], finite(place.gap[0]), sums[kMoment]);
+  }
+
+  template <class V>
+  SUMEXP_INLINE static void rebase(V* sums, const Drop<V>* drops) {
+    const Drop<V>& drop = drops[0];
+    sums[kMoment] = fma(SplitTotal::total(sums), drop.weight * finite(drop.gap), sums[kMoment] * drop.weight);
+    SplitTotal::rebase(sums, drop);
+  }
+
+  template <class V>
+  SUMEXP_INLINE static Row<V> finish(const State<TokenEntropy, V>& state, const RowInputs<V>& inputs,
+                                     const Constants<V>& constants) {
+    const V scale = inputs.scaling.scale;
+    const V log_total = SplitTotal::normalizing_log(state.sums(), constants);
+    const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
+    const V mean_gap = state.sums()[kMoment] * inverse * scale;
+    const V gap = state.sums()[kSums - 1] - state.peaks()[0];
+    const V factor = inverse * inputs.scaling.slope();
+    const V through_mean = times_or_zero(inputs.second_upstream, mean_gap);
+    const V at_peak = through_mean + times_or_zero(inputs.upstream, SplitTotal::others(state.sums()));
+    return {{fma(gap, scale, -log_total), log_total - mean_gap},
+            times_or_zero(through_mean - inputs.upstream, factor),
+            times_or_zero(inputs.second_upstream, -scale * factor),
+            {gap, times_or_zero(inputs.upstream, inputs.scaling.slope()), times_or_zero(at_peak, factor)}};
+  }
+
+  template <class V>
+  SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
+    const V spread = times_or_zero(row.moment_factor, place.weight[0] * finite(place.gap[0])) +
+                     times_or_zero(row.weight_factor, place.weight[0]);
+    return row.target.join(spread, place) * place.cap_slope;
+  }
+};
+
+}  // namespace sumexp::ops

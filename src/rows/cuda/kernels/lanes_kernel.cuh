@@ -1,0 +1,47 @@
+#pragma once
+
+#include "rows/cuda/device/lane.cuh"
+#include "rows/cuda/device/staged_tile.cuh"
+
+namespace sumexp::gpu {
+
+// Rows of any width and form. The lanes of a row fold their staged places, merge, and go over them again to emit.
+template <class Variant, class Op = typename Variant::Op, class T = typename Variant::T>
+__global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
+    lanes_kernel(const __grid_constant__ TileArguments<T> arguments) {
+  const plan::TilePlan& plan = arguments.plan;
+  const int lane = plan.map.lane_of(static_cast<int>(threadIdx.x));
+  const int slot = plan.map.slot_of(static_cast<int>(threadIdx.x));
+  StagedTile<Variant> block(arguments);
+  block.run([&](const ops::Constants<T>& constants) {
+    // Threads without a row go along, for the sake of the barriers and shuffles.
+    SUMEXP_NO_UNROLL
+    for (int first_row = 0; first_row < plan.rows; first_row += plan.map.slots) {
+      const TileRow<Variant> row(block.values_of(first_row + slot), arguments.settings, constants);
+      const int places = block.tile().extents[plan::kAxis];
+      const int kept = row.places_kept(block.first_place(), places);
+      const StagedRow<Variant> staged = block.staged(row.values.position);
+      const plan::Range visible = block.ranges().of(first_row + slot, kept);
+      const bool is_solid = Variant::kMayDropMask && block.ranges().is_solid(first_row + slot);
+      const auto with_share = [&](auto&& use) {
+        const int target = row.target_among(block.first_place(), kept);
+        if constexpr (Variant::kMayDropMask) {
+          if (is_solid)
+            return use(Lane<Variant, StagedRow<Variant>, true>(arguments, row, staged, lane, visible, target));
+        }
+        return use(Lane<Variant, StagedRow<Variant>>(arguments, row, staged, lane, visible, target));
+      };
+      const RowMerger<Op, T> merger(plan, lane, slot, row.inputs.scaling);
+
+      auto state = row.values.has(kStatesIn) ? merger.gather(row.values, plan::states_to_merge(plan, places))
+                                             : with_share([](auto share) { return share.fold(); });
+      block.merge(state, merger);
+      if constexpr (Op::kPicks) __syncwarp();  // another lane may emit over the place that the first one picked
+      if (!row.values.position.exists) continue;
+      row.conclude(state, constants, lane == 0, block.tile().part,
+                   [&](const auto& finished) { with_share([&](auto share) { share.emit(finished, state, places); }); });
+    }
+  });
+}
+
+}  // namespace sumexp::gpu

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "rows/problem.hpp"
+#include "sumexp/softmax.hpp"
+
+// The GPU's forms of the functions in cpu/rows.hpp. They queue their work on the context's stream.
+namespace sumexp::gpu {
+
+void run_rows(const RowProblem& problem, Device device, const Context& context);
+void select_top(const RowProblem& problem, const Selection& selection, Device device, const Context& context);
+void total_mean_weight(const RowProblem& problem, double* total, Device device, const Context& context);
+
+}  // namespace sumexp::gpu

@@ -1,0 +1,63 @@
+#include "rows/plan/geometry.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/layout.hpp"
+
+namespace sumexp::plan {
+
+void Geometry::arrange(const RowProblem& problem, std::int64_t slots, std::int64_t lanes, std::int64_t rows) {
+  const auto log2_of = [](std::int64_t power) { return std::countr_zero(static_cast<std::uint64_t>(power)); };
+  // Warps and blocks exchange states only once, and the kernels that stage nothing have no loop over rows.
+  const bool takes_turns =
+      lanes <= (columns ? 1 : kWarp) && (parts == 1 || strategy == Strategy::split) && is_staged(kernel);
+  if (!takes_turns) rows = std::min(rows, slots);
+  extents[kInner] = static_cast<int>(std::min(rows, extent_of(problem, kInner)));
+  extents[kOuter] = static_cast<int>(std::min(rows / extents[kInner], extent_of(problem, kOuter)));
+
+  // A thread for each element of the lanes' places leaves none idle, and has a warp read a dense tile in order.
+  const bool fits_columns = columns && lanes > 1 && kernel != Kernel::direct;
+  if (fits_columns) slots = std::int64_t{extents[kInner]} * extents[kOuter];
+  map.threads = static_cast<int>(round_up<std::int64_t>(slots * lanes, kWarp));
+  map.slots = static_cast<int>(fits_columns ? slots : map.threads / lanes);
+  const unsigned abreast = !columns ? 1 : fits_columns && extents[kInner] < kWarp ? extents[kInner] : map.slots;
+  map.columns = FastDivisor(abreast);
+  map.lane_bits = log2_of(lanes);
+  map.warp_lane_bits =
+      std::has_single_bit(abreast) ? std::clamp(log2_of(kWarp) - log2_of(abreast), 0, map.lane_bits) : 0;
+}
+
+Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes) {
+  Geometry geometry;
+  const std::int64_t threads = std::max<std::int64_t>(lanes, kUsualThreads);
+  geometry.arrange(problem, threads / lanes, lanes, threads / lanes);
+  return geometry;
+}
+
+Geometry merge_geometry(const RowProblem& problem, std::int64_t count) {
+  constexpr std::int64_t kStatesALane = 4;
+  constexpr std::int64_t kMostStatesALane = 16;
+  const std::int64_t lanes = std::min<std::int64_t>(power_above(ceil_div(count, kStatesALane)), kMaxThreads);
+  Geometry geometry = whole_row_geometry(problem, lanes);
+  if (has_few_row_dimensions(problem)) geometry.kernel = Kernel::direct;
+  geometry.extents[kAxis] = static_cast<int>(std::min(count, lanes * kMostStatesALane));
+  geometry.parts = ceil_div<std::int64_t>(count, geometry.extents[kAxis]);
+  return geometry;
+}
+
+bool can_share_buffer(const RowProblem& problem, Slot input) {
+  const RowOperand& out = problem[kOut];
+  if (!out || size_of(problem[input].dtype) != size_of(out.dtype)) return false;
+  auto difference = reinterpret_cast<std::intptr_t>(out.data) - reinterpret_cast<std::intptr_t>(problem[input].data);
+  for (int dim = 0; dim <= problem.rows.size(); ++dim) {
+    difference |= byte_stride(problem, kOut, dim) - byte_stride(problem, input, dim);
+  }
+  return difference % kChunkBytes == 0;
+}
+
+bool has_few_row_dimensions(const RowProblem& problem) {
+  return problem.rows.size() < kTileDims && problem.rows.product() <= std::numeric_limits<int>::max();
+}
+
+}  // namespace sumexp::plan

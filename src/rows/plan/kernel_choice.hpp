@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+
+#include "rows/plan/geometry.hpp"
+#include "runtime/plan/device_limits.hpp"
+
+// The first two choices of a plan: the kernel, and how many places a thread takes.
+namespace sumexp::plan {
+
+// Never the looping kernel, which stands in for `lanes` once the strategy is known.
+Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
+
+// Whether a few blocks should take the tiles in turn.
+bool loops_over_tiles(const RowProblem& problem, const PlanHints& hints);
+
+std::int64_t choose_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits, const PlanHints& hints);
+
+}  // namespace sumexp::plan

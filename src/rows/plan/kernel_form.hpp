@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+
+#include "rows/plan/tile_plan.hpp"
+#include "rows/problem.hpp"
+#include "rows/row_ops.hpp"
+
+namespace sumexp::plan {
+
+// The options that a kernel is compiled for, as bits. Each kernel takes a scalar temperature.
+enum Feature : std::uint8_t {
+  kPlain = 0,
+  kSpans = 1,                         // lengths, causal, a temperature for each row, and softmin
+  kMasked = 2 | kSpans,               // a mask of single bytes
+  kBiased = 4 | kSpans,               // a bias of the input's dtype
+  kAnyMasks = 8 | kMasked | kBiased,  // each of them or not
+  kAnything = 0xff,                   // every option and dtype
+};
+
+// What the kernels other than `lanes` are compiled for, in each dtype: one set of features or two.
+struct CompiledForms {
+  bool any;
+  unsigned least;
+  unsigned most;
+};
+
+template <class Op>
+constexpr CompiledForms compiled_forms(Kernel kernel) {
+  constexpr bool kIsSoftmax = std::is_same_v<Op, ops::Softmax>;
+  constexpr Feature kOwn = Op::kHasMasks ? kSpans : kPlain;
+  switch (kernel) {
+    case Kernel::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kOwn, kOwn};
+    case Kernel::narrow: return {true, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
+    case Kernel::stream: return {Op::kResults > 0, kPlain, kPlain};
+    default: return {true, kSpans, kSpans};
+  }
+}
+
+// What a problem asks of a kernel.
+struct KernelForm {
+  DType accumulator;
+  DType input;
+  DType output;
+  unsigned features;
+
+  [[nodiscard]] bool needs_only(unsigned offered) const { return input == output && (features & ~offered) == 0; }
+  [[nodiscard]] bool suits(Kernel kernel, RowOp op) const {
+    const CompiledForms forms = ops::visit(op, [&]<class Op>(Op) { return compiled_forms<Op>(kernel); });
+    return forms.any && needs_only(forms.most);
+  }
+};
+
+inline KernelForm form_of(const RowProblem& problem) {
+  const RowSettings& settings = problem.settings;
+  const DType input = problem.lead().dtype;
+  unsigned features = kPlain;
+  if (problem[kTemperature] || problem[kLengths] || settings.causal || settings.length < problem.width ||
+      settings.sign < 0)
+    features |= kSpans;
+  if (problem[kMask]) features |= size_of(problem[kMask].dtype) == 1 ? kMasked : kAnything;
+  if (problem[kBias]) features |= kBiased;
+  for (const Slot slot : {kFirst, kSecond, kBias}) {
+    if (problem[slot] && problem[slot].dtype != input) features = kAnything;
+  }
+  if (settings.softcap != 0 || (problem.accumulator == DType::float64) != (input == DType::float64))
+    features = kAnything;
+  return {problem.accumulator, input, problem[kOut] ? problem[kOut].dtype : input, features};
+}
+
+}  // namespace sumexp::plan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "rows/plan/geometry.hpp"
+#include "runtime/plan/device_limits.hpp"
+
+namespace sumexp::plan {
+
+// Lays the problem's operands out in shared memory from `plan.shared_bytes` on, and says how each is copied.
+// May also interleave the plan's rows.
+void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geometry, const DeviceLimits& limits);
+
+}  // namespace sumexp::plan

@@ -1,0 +1,107 @@
+#pragma once
+
+#include "scores/place.hpp"
+
+// A row operation folds any part of a row into a State, and states merge. It is a struct with:
+//
+//   kPeaks, kSums     the size of its state
+//   fold(sums, place, constants)               adds a weighed place to the sums
+//   rebase(sums, drops)                        restates the sums under higher peaks
+//   finish(state, inputs, constants) -> Row    Row::results[kResults] go to kResult and kSecondResult
+//   emit(row, place, constants) -> V           the value for kOut
+//
+// An operation that emits a gradient gives zeros where the upstream gradient is zero, whatever the row holds.
+//
+// A strategy may take a whole row's peaks and then fold, or raise them as it goes. To stay accurate it folds at most
+// a few dozen places into one running sum, and adds such sums pairwise.
+namespace sumexp::ops {
+
+// The traits that an operation has unless it says otherwise.
+struct RowOpDefaults {
+  static constexpr int kPeaks = 1;
+  static constexpr int kResults = 0;
+  static constexpr int kOperands = 0;         // 1 if it reads kFirst, 2 if kSecond too
+  static constexpr bool kHasTarget = false;   // reads Place::is_target
+  static constexpr bool kPicks = false;       // the strategy calls `pick` once, and `fold` does not read is_target
+  static constexpr bool kHasMasks = false;    // may come with kBias, kMask, kLengths or kQuery
+  static constexpr bool kHasUpstream = true;  // may come with kUpstream, kSecondUpstream or a divisor
+  static constexpr bool kEmits = true;
+  static constexpr bool kEmitsWeight = true;  // `emit` reads Place::weight, which may be worth keeping from the fold
+  static constexpr double kHiddenValue = 0;   // what a hidden place emits
+};
+
+// Peaks stay finite, so that no gap is inf - inf: a row of -inf sums to 0, and one with +inf to +inf.
+template <class Op, class V>
+struct State {
+  static constexpr int kFields = Op::kPeaks + Op::kSums;
+  V fields[kFields];
+
+  SUMEXP_INLINE static State empty() {
+    State state;
+    for (int i = 0; i < kFields; ++i) state.fields[i] = constant<V>(i < Op::kPeaks ? -kHighest<V> : 0);
+    return state;
+  }
+
+  SUMEXP_INLINE V* peaks() { return fields; }
+  SUMEXP_INLINE V* sums() { return fields + Op::kPeaks; }
+  [[nodiscard]] SUMEXP_INLINE const V* peaks() const { return fields; }
+  [[nodiscard]] SUMEXP_INLINE const V* sums() const { return fields + Op::kPeaks; }
+};
+
+// How far an old peak lies below its successor.
+template <class V>
+struct Drop {
+  V gap;     // in keys; zero or negative
+  V weight;  // by which every earlier weight shrinks
+};
+
+// The peak of keys whose maximum is `highest`.
+template <class V>
+SUMEXP_INLINE V finite_peak(V highest) {
+  return min(highest, constant<V>(kHighest<V>));
+}
+
+// `peaks` are finite, and no lower than the state's.
+template <class Op, class V>
+SUMEXP_INLINE void raise_peaks(State<Op, V>& state, const V* peaks, const Scaling<V>& scaling) {
+  if constexpr (Op::kPeaks > 0) {
+    Drop<V> drops[Op::kPeaks];
+    for (int i = 0; i < Op::kPeaks; ++i) {
+      const V gap = state.peaks()[i] - peaks[i];
+      drops[i] = {gap, exp2(gap * scaling.scale_log2)};
+      state.peaks()[i] = peaks[i];
+    }
+    Op::rebase(state.sums(), drops);
+  }
+}
+
+// Joins lanes, blocks, threads and ranks.
+template <class Op, class V>
+SUMEXP_INLINE void merge(State<Op, V>& state, State<Op, V> other, const Scaling<V>& scaling) {
+  V peaks[2] = {state.fields[0], state.fields[0]};
+  for (int i = 0; i < Op::kPeaks; ++i) peaks[i] = max(state.peaks()[i], other.peaks()[i]);
+  raise_peaks(state, peaks, scaling);
+  raise_peaks(other, peaks, scaling);
+  for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = state.sums()[i] + other.sums()[i];
+}
+
+template <class Op, class V>
+SUMEXP_INLINE void weigh(Place<V>& place, const State<Op, V>& state, const Scaling<V>& scaling) {
+  for (int i = 0; i < Op::kPeaks; ++i) {
+    place.gap[i] = key_of(place, i) - state.peaks()[i];
+    place.weight[i] = exp2(place.gap[i] * scaling.scale_log2);
+  }
+}
+
+// Keeps the target's key in the last sum. States of parts without the target hold 0 there.
+template <class Op, class V>
+SUMEXP_INLINE void pick(State<Op, V>& state, V key) {
+  state.sums()[Op::kSums - 1] = key;
+}
+
+template <class Op, class Row, class V>
+SUMEXP_INLINE V emit_or_hide(const Row& row, const Place<V>& place, const Constants<V>& constants) {
+  return select(place.hidden, constant<V>(Op::kHiddenValue), Op::emit(row, place, constants));
+}
+
+}  // namespace sumexp::ops

@@ -1,0 +1,119 @@
+#include "scores/options.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/broadcast.hpp"
+#include "core/checks.hpp"
+#include "core/convert.hpp"
+#include "core/fail.hpp"
+#include "core/layout.hpp"
+
+namespace sumexp {
+namespace {
+
+void check_positive(double value, const char* role) {
+  if (!(value > 0 && std::isfinite(value))) fail(ErrorKind::value, role, " must be finite and positive, not ", value);
+}
+
+void check_integer(const View& view, const char* role) {
+  if (is_floating(view.dtype()) || view.dtype() == DType::boolean) {
+    fail(ErrorKind::type, role, " must be integers, not ", view.dtype());
+  }
+}
+
+// Only the CPU can look inside an array without waiting. On a GPU, a bad value makes its row NaN.
+template <class T, class Check>
+void check_values(const View& view, Check check) {
+  if (view.device().is_cuda()) return;
+  Dims shape = without_repeats(view, view.rank()).shape();
+  Dims strides = view.strides();
+  sort_and_merge(shape, std::array{&strides});
+  visit(view.dtype(), [&]<class Stored>(Stored) {
+    const auto* values = static_cast<const Stored*>(view.data());
+    for_each_offset(shape, strides, [&](std::int64_t offset) { check(convert<T>(values[offset])); });
+  });
+}
+
+// The GPU's quick kernels take masks of single bytes. Narrowing a small one costs a large call next to nothing.
+void read_mask(RowCall& call, const View& mask) {
+  constexpr std::int64_t kLeastPlaces = 1 << 21;
+  constexpr std::int64_t kLeastUses = 64;
+  call.read_places(kMask, mask, "mask");
+  const std::int64_t places = call.shape().product();
+  if (!call.device().is_cuda() || size_of(mask.dtype()) == 1 || places < kLeastPlaces) return;
+  if (without_repeats(mask, mask.rank()).size() > places / kLeastUses) return;
+  const View& narrow = call.converted(mask, DType::boolean);
+  call.bind(kMask, buffer_of(narrow), broadcast_strides(narrow, call.shape(), "mask"));
+}
+
+void read_lengths(RowCall& call, const Numbers& lengths) {
+  const std::int64_t width = call.shape()[call.single_axis("lengths")];
+  if (const View* array = lengths.array()) {
+    check_integer(*array, "lengths");
+    call.read_rows(kLengths, *array, "lengths");
+    return;
+  }
+  const double length = lengths.number();
+  if (length != std::floor(length)) fail(ErrorKind::value, "lengths must be whole numbers, not ", length);
+  call.settings().length = static_cast<std::int64_t>(std::clamp(length, 0.0, static_cast<double>(width)));
+}
+
+void read_causal(RowCall& call) {
+  const Dims& shape = call.shape();
+  const int keys = shape.size() - 1;
+  if (keys < 1 || call.single_axis("causal") != keys) {
+    fail(ErrorKind::value, "causal needs the last axis of at least two dimensions, in shape ", shape);
+  }
+  Dims strides = Dims::filled(shape.size(), 0);
+  strides[keys - 1] = 1;
+  call.bind(kQuery, {}, strides);
+  call.settings().causal = true;
+  call.settings().causal_length = shape[keys] - shape[keys - 1] + 1;
+}
+
+}  // namespace
+
+void read_scaling(RowCall& call, const Numbers& temperature, const std::optional<double>& softcap) {
+  if (const View* array = temperature.array()) {
+    if (array->dtype() == DType::float64) call.widen_for(DType::float64);
+    call.read_rows(kTemperature, call.floating(*array), "temperature");
+    check_values<double>(*array, [](double value) { check_positive(value, "temperature"); });
+  } else {
+    check_positive(temperature.number(), "temperature");
+    call.settings().temperature = temperature.number();
+  }
+  if (softcap) {
+    check_positive(*softcap, "softcap");
+    call.settings().softcap = *softcap;
+  }
+}
+
+void read_scores(RowCall& call, const SoftmaxOptions& options) {
+  read_scaling(call, options.temperature, options.softcap);
+  if (options.bias) {
+    if (options.bias->dtype() == DType::boolean) fail(ErrorKind::type, "bias is bool: pass it as mask= to hide places");
+    call.widen_for(options.bias->dtype());
+    call.read_places(kBias, call.floating(*options.bias), "bias");
+    call.settings().biased = true;
+  }
+  if (options.mask) read_mask(call, *options.mask);
+  if (options.lengths) read_lengths(call, *options.lengths);
+  if (options.causal) read_causal(call);
+  call.settings().empty_is_zero = options.bias || options.mask || options.lengths || options.causal;
+}
+
+void read_targets(RowCall& call, const View& target) {
+  check_integer(target, "target");
+  check_same_shape(target, call.row_shape(), "target");
+  call.read_rows(kTarget, target, "target");
+  const std::int64_t classes = call.settings().classes;
+  const std::int64_t ignored = call.settings().ignore_index;
+  check_values<std::int64_t>(target, [=](std::int64_t index) {
+    if (static_cast<std::uint64_t>(index) >= static_cast<std::uint64_t>(classes) && index != ignored) {
+      fail(ErrorKind::index, "target ", index, " is out of range for ", classes, " classes");
+    }
+  });
+}
+
+}  // namespace sumexp

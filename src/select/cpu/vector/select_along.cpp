@@ -1,0 +1,110 @@
+// Top-k for long or few rows. Each row, or each part of one, keeps a shortlist.
+#include <vector>
+
+#include "rows/cpu/vector/entry_points.hpp"
+#include "rows/cpu/vector/parts.hpp"
+#include "runtime/cpu/threads.hpp"
+#include "select/cpu/vector/shortlist.hpp"
+
+namespace sumexp::host::SUMEXP_TARGET {
+namespace {
+
+template <class T>
+void write_row(const RowProblem& problem, const Selection& selection, const Folder<T>& folder, int row,
+               const std::vector<Candidate<T>>& best) {
+  const Tile<T>& tile = folder.tile();
+  const auto inputs = gather_fields<ops::RowInputs<T>, T>([&](int i) { return tile.inputs.line(i)[row]; });
+  auto state = gather_fields<ops::State<ops::LogSoftmax, T>, T>([&](int i) { return folder.states().line(i)[row]; });
+  if (selection.renormalize) {
+    // From the smallest up, and wider than T, since k may be large.
+    long double sums[ops::SplitTotal::kSums] = {};
+    for (auto candidate = best.rbegin(); candidate != best.rend(); ++candidate) {
+      ops::Place<T> place = candidate->place();
+      ops::weigh(place, state, inputs.scaling);
+      T terms[ops::SplitTotal::kSums] = {};
+      ops::SplitTotal::fold(terms, place);
+      for (int i = 0; i < ops::SplitTotal::kSums; ++i) sums[i] += terms[i];
+    }
+    for (int i = 0; i < ops::SplitTotal::kSums; ++i) state.sums()[i] = static_cast<T>(sums[i]);
+  }
+  const RowOperand& values = problem[kResult];
+  const RowOperand& indices = problem[kSecondResult];
+  for (std::int64_t i = 0; i < selection.k; ++i) {
+    store_floating(values.data, values.dtype, folder.offset(kResult, row) + i * values.axis_stride,
+                   ops::topk_value(best[i].place(), state, inputs, *tile.constants, selection.log));
+    static_cast<std::int64_t*>(indices.data)[folder.offset(kSecondResult, row) + i * indices.axis_stride] =
+        best[i].index;
+  }
+}
+
+// Folds some pieces of the folder's block, and offers them to a list for each row.
+template <class T>
+void scan(Folder<T>& folder, std::int64_t begin, std::int64_t end, const Tiling& tiling, Shortlist<T>* lists) {
+  const Tile<T>& tile = folder.tile();
+  folder.merge_parts(end - begin, [&](std::int64_t index, Plane<T> states) {
+    folder.load_piece(begin + index);
+    folder.kernels.fold(tile, states);
+    for (int row = 0; row < tile.rows; ++row) lists[row].offer(tile, row, (begin + index) * tiling.places);
+  });
+}
+
+template <class T>
+void select_in_whole_rows(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
+  parallel_for(tiling.blocks, tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
+    Folder<T> folder(problem, tiling);
+    std::vector<Shortlist<T>> lists(tiling.rows, Shortlist<T>(selection.k));
+    for (std::int64_t block = begin; block < end; ++block) {
+      folder.move_to(block);
+      scan(folder, 0, tiling.pieces, tiling, lists.data());
+      for (int row = 0; row < folder.tile().rows; ++row) {
+        write_row(problem, selection, folder, row, lists[row].sorted());
+        lists[row].clear();
+      }
+    }
+  });
+}
+
+// Threads scan parts of some blocks, and the caller joins their lists.
+template <class T>
+void select_in_parts(const RowProblem& problem, const Tiling& tiling, const Selection& selection,
+                     const Sharing& sharing, std::int64_t first_block) {
+  const std::int64_t blocks = std::min(sharing.blocks, tiling.blocks - first_block);
+  const Parts<T> parts(problem, tiling, sharing.pieces, first_block, blocks);
+  std::vector<Shortlist<T>> lists(blocks * parts.count() * tiling.rows, Shortlist<T>(selection.k));
+  const auto lists_of = [&](std::int64_t block, std::int64_t part) {
+    return &lists[((block - first_block) * parts.count() + part) * tiling.rows];
+  };
+  parts.for_each([&] { return Folder<T>(problem, tiling); },
+                 [&](Folder<T>& folder, const Part& part) {
+                   scan(folder, part.begin, part.end, tiling, lists_of(part.block, part.index));
+                   parts.save(folder.states(), part.block, part.index);
+                 });
+  Folder<T> folder(problem, tiling);
+  for (std::int64_t block = first_block; block < first_block + blocks; ++block) {
+    folder.move_to(block);
+    parts.merge(folder, block);
+    for (int row = 0; row < folder.tile().rows; ++row) {
+      Shortlist<T>& list = lists_of(block, 0)[row];
+      for (std::int64_t part = 1; part < parts.count(); ++part) list.join(lists_of(block, part)[row]);
+      write_row(problem, selection, folder, row, list.sorted());
+    }
+  }
+}
+
+template <class T>
+void select_blocks(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
+  // Each part has to raise its own bar, so parts are few.
+  const Sharing sharing = share_rows(tiling, 1);
+  if (sharing.pieces == tiling.pieces) return select_in_whole_rows<T>(problem, tiling, selection);
+  for (std::int64_t block = 0; block < tiling.blocks; block += sharing.blocks) {
+    select_in_parts<T>(problem, tiling, selection, sharing, block);
+  }
+}
+
+}  // namespace
+
+void select_along(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
+  (problem.accumulator == DType::float32 ? select_blocks<float> : select_blocks<double>)(problem, tiling, selection);
+}
+
+}  // namespace sumexp::host::SUMEXP_TARGET

@@ -1,0 +1,148 @@
+#pragma once
+
+#include "rows/cuda/device/places.cuh"
+#include "runtime/cuda/async_copy.cuh"
+#include "select/cuda/held_pack.cuh"
+#include "select/cuda/launches.hpp"
+#include "select/plan/topk_rows.hpp"
+
+namespace sumexp::gpu {
+
+template <class T>
+struct TopkArguments {
+  explicit TopkArguments(const TopkCall& call)
+      : constants(ops::constants_for<T>(call.problem)),
+        settings(call.problem.settings),
+        rows(call.problem, call.selection) {}
+
+  ops::Constants<T> constants;
+  RowSettings settings;
+  plan::TopkRows rows;
+};
+
+template <class Value>
+__device__ __forceinline__ Value* global_at(std::int64_t address) {
+  return static_cast<Value*>(__cvta_global_to_generic(address));
+}
+
+__device__ __forceinline__ void prefetch_from(const plan::Prefetch& prefetch, std::int64_t start) {
+  if (start + prefetch.bytes > prefetch.end) return;
+  prefetch_in_bulk(global_at<std::byte>(start & -std::int64_t{sizeof(uint4)}), prefetch.bytes);
+}
+
+__device__ __forceinline__ void prefetch_share(const plan::Prefetch& prefetch, int block) {
+  if (threadIdx.x == 0) prefetch_from(prefetch, prefetch.begin + std::int64_t{block} * prefetch.bytes);
+}
+
+// One instruction gives this and adds it to an address, where the compiler would rather spend two on a running sum.
+__device__ __forceinline__ std::int64_t times(int a, int b) {
+  std::int64_t product = std::int64_t{a} * b;
+#ifdef __CUDA_ARCH__
+  if (b > 0) asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+#endif
+  return product;
+}
+
+// One row's places in global memory.
+template <class Holding, class Index>
+struct TopkRow {
+  using Held = typename Holding::Held;
+  using T = typename Holding::T;
+
+  // Reads what earlier kernels may have written.
+  __device__ __forceinline__ static TopkRow at(const TopkArguments<T>& arguments, int row) {
+    const plan::TopkRows& rows = arguments.rows;
+    const Values values{rows, row};
+    const ops::RowExtent extent = ops::read_extent(values, arguments.settings);
+    TopkRow result{{rows.address_of(row, kScores)},
+                   static_cast<Index>(extent.length),
+                   ops::read_inputs(values, extent, arguments.settings, arguments.constants).scaling};
+    if constexpr (Holding::kScored) {
+      if (rows.has(kBias)) result.starts[1] = rows.address_of(row, kBias);
+      if (rows.has(kMask)) result.starts[2] = rows.address_of(row, kMask);
+    }
+    return result;
+  }
+
+  // Reads `count` of N places 2^`step_bits` apart. With kDense, x has an axis stride of 1.
+  template <int N, bool kDense = false>
+  __device__ __forceinline__ HeldPack<Holding, N> load(const TopkArguments<T>& arguments, Index first, int step_bits,
+                                                       int count) const {
+    const plan::TopkRows& rows = arguments.rows;
+    const auto fetch = [&]<class Stored>(Slot slot, int which, Stored missing, auto&& keep) {
+      const std::int64_t stride = (kDense ? 1 : rows[slot].axis_stride) * std::int64_t{sizeof(Stored)};
+      std::int64_t address = starts[which] + static_cast<std::make_unsigned_t<Index>>(first) * stride;
+      const std::int64_t step = stride << step_bits;
+      constexpr bool kMultiplies = !Holding::kScored && !kDense;  // the planner keeps such a step within 31 bits
+#pragma unroll
+      for (int i = 0; i < N; ++i, address += kMultiplies ? 0 : step) {
+        keep(i,
+             i < count ? *global_at<Stored>(address + (kMultiplies ? times(static_cast<int>(step), i) : 0)) : missing);
+      }
+    };
+    Held values[N];
+    if constexpr (Holding::kScored) {
+      ops::Place<T> places[N];
+      const auto fetch_floating = [&](Slot slot, int which, auto&& keep) {
+        visit_floating(rows[slot].dtype, [&](auto zero) {
+          fetch(slot, which, zero, [&](int i, auto value) { keep(places[i], convert<T>(value)); });
+        });
+      };
+      fetch_floating(kScores, 0, [](auto& place, T x) { place.key = x; });
+      if (arguments.settings.softcap != 0) {
+#pragma unroll
+        for (auto& place : places) ops::cap(place, arguments.constants);
+      }
+      if (rows.has(kBias)) {
+        fetch_floating(kBias, 1, [&](auto& place, T bias) { ops::score_with_bias(place, scaling, bias); });
+      } else {
+#pragma unroll
+        for (auto& place : places) ops::score<ops::LogSoftmax>(place, scaling);
+      }
+      if (const DType dtype = rows[kMask].dtype; rows.has(kMask)) {
+        visit_word(1 << rows[kMask].size_bits, [&](auto zero) {
+          fetch(kMask, 2, zero, [&](int i, auto word) { ops::hide(places[i], mask_hides(word, dtype)); });
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        places[i].hidden |= i >= count;
+        values[i] = ordinal_of(places[i]);
+      }
+    } else {
+      fetch(kScores, 0, HeldPack<Holding, N>::nothing(), [&](int i, Held value) { values[i] = value; });
+    }
+    HeldPack<Holding, N> pack;
+    pack.assign(values);
+    return pack;
+  }
+
+  // The result for a selected place.
+  template <class Key>
+  __device__ __forceinline__ T value_of(const TopkArguments<T>& arguments, const Key& key,
+                                        const TopkState<T>& state) const {
+    ops::Place<T> place = key.place();
+    ops::hide(place, static_cast<Index>(key.index()) >= length);
+    return ops::topk_value(place, state, {scaling}, arguments.constants, arguments.rows.selection.log);
+  }
+
+  std::int64_t starts[Holding::kScored ? 3 : 1];  // the addresses of x, the bias and the mask
+  Index length;
+  ops::Scaling<T> scaling;
+
+ private:
+  // As ops::read_extent takes a row.
+  struct Values {
+    const plan::TopkRows& rows;
+    int row;
+
+    [[nodiscard]] __device__ __forceinline__ bool has(Slot slot) const { return rows.has(slot); }
+    [[nodiscard]] __device__ __forceinline__ std::int64_t offset(Slot slot) const { return rows.offset_of(row, slot); }
+    template <class Value>
+    [[nodiscard]] __device__ __forceinline__ Value load(Slot slot) const {
+      return load_as<Value>(rows[slot].data, rows[slot].dtype, offset(slot));
+    }
+  };
+};
+
+}  // namespace sumexp::gpu
