@@ -30,6 +30,7 @@ struct LossOptions {
   Numbers temperature = 1.0;
   std::optional<double> softcap = {};
   std::optional<Shard> shard = {};
+  std::optional<View> mask = {};  // broadcasts to the logits; zero takes a class out of its row
 };
 
 // Where a gradient goes.
@@ -66,6 +67,7 @@ struct LogprobOptions {
   std::int64_t ignore_index = -100;
   bool return_entropy = false;
   std::optional<Shard> shard = {};
+  std::optional<View> mask = {};  // broadcasts to the logits; zero takes a class out of its row
 };
 
 struct TokenLogprobs {
@@ -94,6 +96,8 @@ Tensor merge_token_logprobs_states(const View& logits, const View& target, const
 struct DivergenceOptions {
   int axis = -1;
   Numbers temperature = 1.0;
+  std::optional<double> softcap = {};
+  std::optional<View> mask = {};
 };
 
 enum class Side : std::uint8_t { p, q };

@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "sumexp/context.hpp"
-#include "sumexp/tensor.hpp"
+#include "sumexp/selection.hpp"
 
 namespace sumexp {
 
@@ -30,8 +30,14 @@ struct Numbers : std::variant<double, View> {
   [[nodiscard]] double number() const { return std::get<double>(*this); }
 };
 
+// Keeps key j for query i where -left <= j - (i + keys - queries) <= right. An absent side is open.
+struct Window {
+  std::optional<std::int64_t> left = {};
+  std::optional<std::int64_t> right = {};
+};
+
 // The score of an element is softcap * tanh(x / softcap) if capped, divided by temperature, plus bias.
-// An array of temperatures or lengths is 0-d, or has x's shape without the axis, where sizes of 1 broadcast.
+// An array of temperatures, lengths or sinks is 0-d, or has x's shape without the axis, where sizes of 1 broadcast.
 struct SoftmaxOptions {
   Axes axis = -1;
   Numbers temperature = 1.0;
@@ -42,6 +48,8 @@ struct SoftmaxOptions {
   bool causal = false;                  // keeps key j for query i where j <= i + keys - queries
   std::optional<DType> dtype = {};      // of the result; x's by default
   bool keepdims = false;                // for logsumexp and its backward form
+  std::optional<Window> window = {};
+  std::optional<Numbers> sink = {};  // one more score in each row's sum; neither capped nor divided
 };
 
 // A new result has the input's order of dimensions in memory. `out` may be the input itself.
@@ -78,12 +86,6 @@ Tensor logsumexp(const View& x, const SoftmaxOptions& options = {}, const Contex
 // `grad` has the shape of logsumexp's result.
 Tensor logsumexp_backward(const View& grad, const View& x, const SoftmaxOptions& options = {},
                           const Context& context = {});
-
-struct Selection {
-  std::int64_t k = 1;
-  bool renormalize = false;  // over the k places kept
-  bool log = false;
-};
 
 struct TopK {
   Tensor values;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <sstream>
-
+#include "core/fail.hpp"
 #include "sumexp/context.hpp"
 
 namespace sumexp {
@@ -11,9 +10,7 @@ namespace sumexp {
 template <class... Pieces>
 bool explains(const Context& context, const Pieces&... pieces) {
   if (context.explanation == nullptr) return false;
-  std::ostringstream line;
-  (line << ... << pieces) << '\n';
-  *context.explanation += line.str();
+  *context.explanation += text_of(pieces..., '\n');
   return true;
 }
 

@@ -6,12 +6,17 @@
 
 namespace sumexp {
 
+template <class... Pieces>
+std::string text_of(const Pieces&... pieces) {
+  std::ostringstream text;
+  (text << ... << pieces);
+  return text.str();
+}
+
 // Throws an Error whose message is the pieces, printed in turn. `named` adds the operation.
 template <class... Pieces>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(ErrorKind kind, const Pieces&... pieces) {
-  std::ostringstream message;
-  (message << ... << pieces);
-  throw Error(kind, message.str());
+  throw Error(kind, text_of(pieces...));
 }
 
 // Runs a public operation, and starts the message of whatever it throws with its name.
@@ -20,7 +25,7 @@ decltype(auto) named(const char* operation, Body&& body) {
   try {
     return body();
   } catch (const Error& error) {
-    fail(error.kind(), operation, ": ", error.what());
+    throw Error(error, operation);
   }
 }
 

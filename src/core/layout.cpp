@@ -18,7 +18,9 @@ void check_shape(const Dims& shape) {
 }
 
 int checked_axis(std::int64_t axis, int rank) {
-  if (axis < -rank || axis >= rank) fail(ErrorKind::index, "axis ", axis, " is out of range for ", rank, " dimensions");
+  if (axis < -rank || axis >= rank) {
+    throw Error(ErrorKind::index, text_of("axis ", axis, " is out of range for ", rank, " dimensions"), true);
+  }
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 

@@ -19,6 +19,8 @@ class ClassCall : public RowCall {
         shard_(options.shard) {
     settings().ignore_index = options.ignore_index;
     read_logits(options.temperature, options.softcap);
+    if (options.mask) read_places(kMask, *options.mask, "mask");
+    settings().empty_is_zero = options.mask.has_value();
   }
 
   [[nodiscard]] DType result_dtype() const { return accumulator_for(logits_.dtype()); }

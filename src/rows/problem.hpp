@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 
 #include "core/buffer.hpp"
 #include "sumexp/dims.hpp"
@@ -32,8 +33,9 @@ enum Slot : std::uint8_t {
   kOut,  // if absent, nothing is emitted
   // One value a row.
   kTemperature,
+  kSink,
   kLengths,
-  kQuery,  // has strides but no memory: a row's offset is its query index under `causal`
+  kQuery,  // has strides but no memory: a row's offset is its query index under a window
   kTarget,
   kUpstream,
   kSecondUpstream,
@@ -52,10 +54,13 @@ struct RowSettings {
 
   double sign = 1;  // -1 for softmin
   double temperature = 1;
-  double softcap = 0;              // 0 for none
-  std::int64_t length = 0;         // places that a row keeps at most
-  std::int64_t causal_length = 0;  // what query 0 keeps; each later query keeps one more
-  bool causal = false;
+  double softcap = 0;       // 0 for none
+  std::int64_t length = 0;  // places that a row keeps at most
+  // If windowed, query i keeps places [i + window_begin, i + window_end). An open side lies outside every row.
+  std::int64_t window_begin = 0;
+  std::int64_t window_end = 0;
+  bool windowed = false;
+  double sink = -std::numeric_limits<double>::infinity();  // unless each row has one in kSink
   bool biased = false;         // the scores have a bias, even in a pass that reads only their states
   bool empty_is_zero = false;  // a row with nothing to sum gives zeros, not NaN
 

@@ -59,17 +59,31 @@ void read_lengths(RowCall& call, const Numbers& lengths) {
   call.settings().length = static_cast<std::int64_t>(std::clamp(length, 0.0, static_cast<double>(width)));
 }
 
-void read_causal(RowCall& call) {
+void read_window(RowCall& call, Window window, bool causal) {
+  const char* name = causal ? "causal" : "window";
   const Dims& shape = call.shape();
   const int keys = shape.size() - 1;
-  if (keys < 1 || call.single_axis("causal") != keys) {
-    fail(ErrorKind::value, "causal needs the last axis of at least two dimensions, in shape ", shape);
+  if (keys < 1 || call.single_axis(name) != keys) {
+    fail(ErrorKind::value, name, " needs the last axis of at least two dimensions, in shape ", shape);
   }
   Dims strides = Dims::filled(shape.size(), 0);
   strides[keys - 1] = 1;
   call.bind(kQuery, {}, strides);
-  call.settings().causal = true;
-  call.settings().causal_length = shape[keys] - shape[keys - 1] + 1;
+  const std::int64_t open = shape[keys] + shape[keys - 1];
+  const auto reach = [&](std::optional<std::int64_t> side) { return std::clamp(side.value_or(open), -open, open); };
+  const std::int64_t diagonal = shape[keys] - shape[keys - 1];
+  call.settings().windowed = true;
+  call.settings().window_begin = diagonal - reach(window.left);
+  call.settings().window_end = diagonal + std::min(reach(window.right), causal ? 0 : open) + 1;
+}
+
+void read_sink(RowCall& call, const Numbers& sink) {
+  if (const View* array = sink.array()) {
+    if (array->dtype() == DType::float64) call.widen_for(DType::float64);
+    call.read_rows(kSink, call.floating(*array), "sink");
+  } else {
+    call.settings().sink = sink.number();
+  }
 }
 
 }  // namespace
@@ -99,8 +113,9 @@ void read_scores(RowCall& call, const SoftmaxOptions& options) {
   }
   if (options.mask) read_mask(call, *options.mask);
   if (options.lengths) read_lengths(call, *options.lengths);
-  if (options.causal) read_causal(call);
-  call.settings().empty_is_zero = options.bias || options.mask || options.lengths || options.causal;
+  if (options.causal || options.window) read_window(call, options.window.value_or(Window{}), options.causal);
+  if (options.sink) read_sink(call, *options.sink);
+  call.settings().empty_is_zero = options.bias || options.mask || options.lengths || options.causal || options.window;
 }
 
 void read_targets(RowCall& call, const View& target) {

@@ -103,7 +103,7 @@ SUMEXP_INLINE RowExtent read_extent(const Row& row, const RowSettings& settings)
     extent.length = length < 0 ? 0 : length < extent.length ? length : extent.length;
   };
   if (row.has(kLengths)) keep_at_most(row.template load<std::int64_t>(kLengths));
-  if (row.has(kQuery)) keep_at_most(settings.causal_length + row.offset(kQuery));
+  if (row.has(kQuery)) keep_at_most(settings.window_end + row.offset(kQuery));
   if (row.has(kTarget)) {
     const auto target = row.template load<std::int64_t>(kTarget);
     if (target == settings.ignore_index) return {0, -1, true};

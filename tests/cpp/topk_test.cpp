@@ -109,13 +109,13 @@ TEST(TopKPlans, SlicesKeepEachRowsAddressAndCausalLength) {
   RowProblem problem = dense_problem(9, {5, 7}, DType::float32, false);
   problem.operands[kScores].strides = {-11, 100};
   problem.operands[kQuery].strides = {1, 0};
-  problem.settings.causal = true;
+  problem.settings.windowed = true;
   std::vector<std::pair<std::int64_t, std::int64_t>> found;
   const auto fits = [](const RowProblem& slice) { return slice.rows.product() <= 3; };
   plan::for_each_slice(problem, fits, [&](const RowProblem& slice) {
     const plan::TopkRows rows(slice, {});
     for (int row = 0; row < rows.count; ++row) {
-      found.emplace_back(rows.address_of(row, kScores), slice.settings.causal_length + rows.offset_of(row, kQuery));
+      found.emplace_back(rows.address_of(row, kScores), slice.settings.window_end + rows.offset_of(row, kQuery));
     }
   });
   ASSERT_EQ(found.size(), 35);

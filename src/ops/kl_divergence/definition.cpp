@@ -16,7 +16,9 @@ struct DivergenceCall : RowCall {
     check_same_shape(q, p.shape(), "q_logits");
     read_places(kScores, p, "p_logits");
     read_places(kFirst, q, "q_logits");
-    read_scaling(*this, options.temperature, {});
+    read_scaling(*this, options.temperature, options.softcap);
+    if (options.mask) read_places(kMask, *options.mask, "mask");
+    settings().empty_is_zero = options.mask.has_value();
   }
 };
 

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "rows/problem.hpp"
-#include "sumexp/softmax.hpp"
+#include "sumexp/context.hpp"
+#include "sumexp/selection.hpp"
 
 namespace sumexp::host {
 

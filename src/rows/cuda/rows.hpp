@@ -1,7 +1,8 @@
 #pragma once
 
 #include "rows/problem.hpp"
-#include "sumexp/softmax.hpp"
+#include "sumexp/context.hpp"
+#include "sumexp/selection.hpp"
 
 // The GPU's forms of the functions in cpu/rows.hpp. They queue their work on the context's stream.
 namespace sumexp::gpu {

@@ -55,7 +55,7 @@ inline KernelForm form_of(const RowProblem& problem) {
   const RowSettings& settings = problem.settings;
   const DType input = problem.lead().dtype;
   unsigned features = kPlain;
-  if (problem[kTemperature] || problem[kLengths] || settings.causal || settings.length < problem.width ||
+  if (problem[kTemperature] || problem[kLengths] || settings.windowed || settings.length < problem.width ||
       settings.sign < 0)
     features |= kSpans;
   if (problem[kMask]) features |= size_of(problem[kMask].dtype) == 1 ? kMasked : kAnything;

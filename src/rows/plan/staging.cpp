@@ -57,7 +57,7 @@ bool is_worth_scanning(const RowProblem& problem) {
 // Memory moves in sectors of 32 bytes and more, so only longer spans are worth skipping.
 bool is_worth_clipping(const RowProblem& problem, const Geometry& geometry) {
   const int run_bytes = geometry.extents[geometry.columns ? kInner : kAxis] * size_of(problem.lead().dtype);
-  const bool hides_spans = problem[kLengths] || problem.settings.causal || problem.settings.length < problem.width ||
+  const bool hides_spans = problem[kLengths] || problem.settings.windowed || problem.settings.length < problem.width ||
                            is_worth_scanning(problem);
   return hides_spans && geometry.kernel != Kernel::narrow && run_bytes >= (geometry.columns ? 64 : kLongRun);
 }

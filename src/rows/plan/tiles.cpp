@@ -34,7 +34,7 @@ void cut_into_tiles(TilePlan& plan, const RowProblem& problem, const Geometry& g
 
 void bind_operands(TilePlan& plan, const RowProblem& problem) {
   for (int slot = 0; slot < kSlots; ++slot) {
-    if (!problem.operands[slot] && !(slot == kQuery && problem.settings.causal)) continue;
+    if (!problem.operands[slot] && !(slot == kQuery && problem.settings.windowed)) continue;
     plan.present |= 1U << slot;
     plan.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
     plan.dtypes[slot] = problem.operands[slot].dtype;

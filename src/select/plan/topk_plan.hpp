@@ -7,7 +7,8 @@
 #include "rows/problem.hpp"
 #include "runtime/plan/device_limits.hpp"
 #include "runtime/plan/fast_divisor.hpp"
-#include "sumexp/softmax.hpp"
+#include "sumexp/context.hpp"
+#include "sumexp/selection.hpp"
 
 // Cut a row into runs, and order them by their best places. The row's k best places then lie in its k best runs, ties
 // included. So a row is read once for its total and its runs' peaks, and at most about k runs again.

@@ -4,7 +4,8 @@
 
 #include "rows/problem.hpp"
 #include "runtime/plan/fast_divisor.hpp"
-#include "sumexp/softmax.hpp"
+#include "sumexp/context.hpp"
+#include "sumexp/selection.hpp"
 
 namespace sumexp::plan {
 

@@ -59,7 +59,8 @@ class Generator {
       const DType own = slot == kMask ? DType::boolean : below(6) == 0 ? static_cast<DType>(below(4)) : dtype;
       problem.operands[slot] = operand(problem, slot, own, order, is_tidy);
     }
-    problem.settings.causal = below(4) == 0;
+    problem.settings.windowed = below(4) == 0;
+    problem.settings.window_begin = -(std::int64_t{1} << 40);
     if (!problem[kOut] && below(2) == 0) problem.op = RowOp::logsumexp;
     if (problem[kOut] && below(4) == 0) problem.op = RowOp::cross_entropy;  // which has the looping kernel
     return problem;

@@ -35,7 +35,7 @@ BlockRows<T>::BlockRows(const RowProblem& problem, const Tiling& tiling)
       row_pitch_(padded<T>(tiling.rows)),
       constants_(ops::constants_for<T>(problem)),
       rows_differ_(problem[kTarget]),
-      runs_differ_(problem.settings.causal) {
+      runs_differ_(problem.settings.windowed) {
   constants_.factor = ops::divided_factor(constants_.factor, problem.settings);
   tile_.constants = &constants_;
   for (int slot = kTemperature; slot <= kSecondUpstream; ++slot) {
@@ -102,7 +102,7 @@ template <class T>
 #pragma GCC unroll 8
     for (int index = kTemperature; index <= kSecondUpstream; ++index) {
       const auto slot = static_cast<Slot>(index);
-      reader.sources[slot - kTemperature] = {problem_[slot], slot == kQuery ? settings.causal : bool(problem_[slot]),
+      reader.sources[slot - kTemperature] = {problem_[slot], slot == kQuery ? settings.windowed : bool(problem_[slot]),
                                              offset(slot), run_stride(slot)};
     }
     for (; reader.row < count; ++reader.row) {

@@ -2,7 +2,8 @@
 
 #include "rows/cpu/tiling.hpp"
 #include "runtime/cpu/targets.hpp"
-#include "sumexp/softmax.hpp"
+#include "sumexp/context.hpp"
+#include "sumexp/selection.hpp"
 
 namespace sumexp::host {
 
