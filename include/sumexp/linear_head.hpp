@@ -66,6 +66,7 @@ HeadGradients linear_cross_entropy_backward(const View& grad, const LinearHead& 
                                             const LossOptions& options, const HeadWanted& wanted,
                                             const HeadSaved& saved = {}, const Context& context = {});
 
+// For several targets a token, `target` has a last dimension of any size in place of the hidden states' width.
 LinearLogprobs linear_token_logprobs(const LinearHead& head, const View& target, const LogprobOptions& options = {},
                                      const HeadWanted& wanted = {}, const Context& context = {});
 HeadGradients linear_token_logprobs_backward(const View& logp_grad, const std::optional<View>& entropy_grad,

@@ -75,6 +75,8 @@ struct TokenLogprobs {
   std::optional<Tensor> entropy;
 };
 
+// `target` has the logits' shape less the axis, or any size along it for several targets a row. `logp` has its shape.
+// The entropy has one value a row, and is 0 where the row has targets and all are ignored.
 TokenLogprobs token_logprobs(const View& logits, const View& target, const LogprobOptions& options = {},
                              const Context& context = {});
 // `entropy_grad` needs `return_entropy`.

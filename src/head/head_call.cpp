@@ -14,7 +14,7 @@
 namespace sumexp {
 namespace {
 
-DType checked_dtype(const LinearHead& head, const View& target) {
+DType checked_dtype(const LinearHead& head, const View& target, bool takes_several) {
   const auto& [hidden, weight, bias, dtype, workspace_bytes, shard] = head;
   check_floating(hidden, "hidden");
   check_floating(weight, "weight");
@@ -30,7 +30,9 @@ DType checked_dtype(const LinearHead& head, const View& target) {
     check_same_shape(*bias, {weight.shape()[0]}, "bias");
   }
   if (is_floating(target.dtype())) fail(ErrorKind::type, "target must be class indices, not ", target.dtype());
-  check_same_shape(target, Dims(std::span(hidden.shape().begin(), hidden.rank() - 1)), "target");
+  Dims expected(std::span(hidden.shape().begin(), hidden.rank() - 1));
+  if (takes_several && target.rank() == hidden.rank()) expected.push_back(target.shape()[target.rank() - 1]);
+  check_same_shape(target, expected, "target");
   if (dtype && !is_floating(*dtype)) fail(ErrorKind::type, "dtype must be floating point, not ", *dtype);
   if (workspace_bytes <= 0) fail(ErrorKind::value, "workspace_bytes must be positive, not ", workspace_bytes);
   if (shard && (!shard->gather || shard->most_classes < weight.shape()[0])) {
@@ -57,13 +59,14 @@ void for_each_gradient(HeadGradients& gradients, const LinearHead& head, Visitor
 
 }  // namespace
 
-HeadCall::HeadCall(const LinearHead& head, const View& target, const Context& context)
+HeadCall::HeadCall(const LinearHead& head, const View& target, const Context& context, bool takes_several)
     : head_(head),
       context_(context),
-      dtype_(checked_dtype(head, target)),
+      dtype_(checked_dtype(head, target, takes_several)),
       logit_dtype_(head.bias && !head.dtype ? promote(dtype_, head.bias->dtype()) : dtype_),
-      token_shape_(target.shape()),
-      hidden_(as_matrix(head.hidden, {target.size(), head.weight.shape()[1]}, dtype_, context)),
+      token_shape_(std::span(head.hidden.shape().begin(), head.hidden.rank() - 1)),
+      target_shape_(target.shape()),
+      hidden_(as_matrix(head.hidden, {token_shape_.product(), head.weight.shape()[1]}, dtype_, context)),
       weight_(as_matrix(head.weight, head.weight.shape(), dtype_, context)),
       shard_(head.shard.value_or(HeadShard{0, weight_.shape()[0], weight_.shape()[0], {}})) {}
 
@@ -75,6 +78,14 @@ Tensor HeadCall::flat(const View& view, const char* role) const {
   if (view.rank() != token_shape_.size()) check_same_shape(view, token_shape_, role);
   return reshape({view.restrided(token_shape_, map_operand(view, token_shape_, role).strides), nullptr}, {tokens()},
                  context_);
+}
+
+Tensor HeadCall::flat_targets(const View& view, const char* role) const {
+  if (view.rank() == 0 || target_shape_ == token_shape_) return flat(view, role);
+  check_device(view, hidden_.device(), role);
+  if (view.rank() != target_shape_.size()) check_same_shape(view, target_shape_, role);
+  return reshape({view.restrided(target_shape_, map_operand(view, target_shape_, role).strides), nullptr},
+                 {tokens(), target_shape_[token_shape_.size()]}, context_);
 }
 
 Tensor HeadCall::new_values() const {

@@ -27,7 +27,8 @@ class HeadLoss {
 // Checks a head's operands, and sweeps over its logits in chunks.
 class HeadCall {
  public:
-  HeadCall(const LinearHead& head, const View& target, const Context& context);
+  // If it `takes_several`, a target with the hidden states' rank has several classes a token, on its last dimension.
+  HeadCall(const LinearHead& head, const View& target, const Context& context, bool takes_several = false);
 
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] DType accumulator() const;
@@ -36,6 +37,8 @@ class HeadCall {
 
   // An input with one value for each token, as one dimension. A 0-d one stays so.
   [[nodiscard]] Tensor flat(const View& view, const char* role) const;
+  // The same for one value a target. With several a token, they are a second dimension.
+  [[nodiscard]] Tensor flat_targets(const View& view, const char* role) const;
   // A new result with one value for each token.
   [[nodiscard]] Tensor new_values() const;
 
@@ -70,6 +73,7 @@ class HeadCall {
   DType dtype_;
   DType logit_dtype_;  // float32 where halves could not hold the bias; their gradient is then narrowed for its products
   Dims token_shape_;
+  Dims target_shape_;
   Tensor hidden_;  // (tokens, width), in dtype_
   Tensor weight_;
   HeadShard shard_;  // the whole vocabulary, with nothing to gather, if the head has none

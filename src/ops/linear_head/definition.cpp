@@ -32,7 +32,7 @@ template <class Options>
 class TokenLoss : public HeadLoss {
  protected:
   TokenLoss(const HeadCall& call, const View& target, const Options& options)
-      : context_(call.context()), target_(call.flat(target, "target")), options_(options) {
+      : context_(call.context()), target_(call.flat_targets(target, "target")), options_(options) {
     if (options.axis != -1 || options.shard) fail(ErrorKind::value, "the options' axis and shard must stay unset");
     if (target_.rank() == 0) target_ = target_.unsqueeze(0);
     if (const View* array = options.temperature.array()) temperature_ = call.flat(*array, "temperature");
@@ -50,7 +50,8 @@ class TokenLoss : public HeadLoss {
   }
   // `results` are dense.
   void keep(const View& values, const View& results, const HeadChunk& chunk) const {
-    copy_elements(values, part(results.restrided({results.size()}, {1}), chunk), context_);
+    const Dims shape = values.rank() == 2 ? target_.shape() : Dims{results.size()};
+    copy_elements(values, part(results.restrided(shape, View::c_strides(shape)), chunk), context_);
   }
 
   const Context& context_;
@@ -208,9 +209,10 @@ HeadGradients linear_cross_entropy_backward(const View& grad, const LinearHead& 
 LinearLogprobs linear_token_logprobs(const LinearHead& head, const View& target, const LogprobOptions& options,
                                      const HeadWanted& wanted, const Context& context) {
   return named_head("linear_token_logprobs", [&] {
-    HeadCall call(head, target, context);
+    HeadCall call(head, target, context, true);
     HeadLogprobs loss(call, target, options);
-    LinearLogprobs result{{loss.logp.emplace(call.new_values()), {}}, {}};
+    LinearLogprobs result{{loss.logp.emplace(empty(target.shape(), call.accumulator(), target.device(), context)), {}},
+                          {}};
     if (options.return_entropy) result.entropy = loss.entropy = call.new_values();
     result.saved.states = call.take_values(loss, wants_any(wanted));
     return result;
@@ -221,9 +223,9 @@ HeadGradients linear_token_logprobs_backward(const View& logp_grad, const std::o
                                              const LinearHead& head, const View& target, const LogprobOptions& options,
                                              const HeadWanted& wanted, const HeadSaved& saved, const Context& context) {
   return named_head("linear_token_logprobs_backward", [&] {
-    HeadCall call(head, target, context);
+    HeadCall call(head, target, context, true);
     HeadLogprobs loss(call, target, options);
-    loss.logp = call.flat(logp_grad, "grad");
+    loss.logp = call.flat_targets(logp_grad, "grad");
     if (entropy_grad) loss.entropy = call.flat(*entropy_grad, "grad");
     return call.take_gradients(loss, wanted, saved.states);
   });

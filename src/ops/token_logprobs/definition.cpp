@@ -1,4 +1,5 @@
 #include "core/fail.hpp"
+#include "ops/token_logprobs/several_targets.hpp"
 #include "rows/class_call.hpp"
 #include "scores/options.hpp"
 
@@ -18,6 +19,7 @@ struct LogprobCall : ClassCall {
 TokenLogprobs token_logprobs(const View& logits, const View& target, const LogprobOptions& options,
                              const Context& context) {
   return named("token_logprobs", [&] {
+    if (SeveralTargets::given(logits, target)) return SeveralTargets(logits, target, options, context).values();
     LogprobCall call(logits, target, options, context);
     call.read_shard_states();
     TokenLogprobs result{call.write_rows(kResult, call.result_dtype()), {}};
@@ -32,6 +34,9 @@ Tensor token_logprobs_backward(const View& logp_grad, const std::optional<View>&
                                const Context& context) {
   return named("token_logprobs_backward", [&] {
     if (entropy_grad && !options.return_entropy) fail(ErrorKind::value, "entropy_grad needs return_entropy");
+    if (SeveralTargets::given(logits, target)) {
+      return SeveralTargets(logits, target, options, context).gradient(logp_grad, entropy_grad, destination);
+    }
     LogprobCall call(logits, target, options, context);
     call.read_shard_states();
     call.read_upstream(kUpstream, logp_grad);
@@ -44,12 +49,18 @@ Tensor token_logprobs_backward(const View& logp_grad, const std::optional<View>&
 
 Tensor token_logprobs_state(const View& logits, const View& target, const LogprobOptions& options,
                             const Context& context) {
-  return named("token_logprobs", [&] { return LogprobCall(logits, target, options, context).own_state(); });
+  return named("token_logprobs", [&] {
+    if (SeveralTargets::given(logits, target)) return SeveralTargets(logits, target, options, context).own_state();
+    return LogprobCall(logits, target, options, context).own_state();
+  });
 }
 
 Tensor merge_token_logprobs_states(const View& logits, const View& target, const LogprobOptions& options,
                                    const Context& context) {
-  return named("token_logprobs", [&] { return LogprobCall(logits, target, options, context).merged_state(); });
+  return named("token_logprobs", [&] {
+    if (SeveralTargets::given(logits, target)) return SeveralTargets(logits, target, options, context).merged_state();
+    return LogprobCall(logits, target, options, context).merged_state();
+  });
 }
 
 }  // namespace sumexp
