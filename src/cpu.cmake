@@ -17,7 +17,7 @@ endif()
 set_property(GLOBAL PROPERTY SUMEXP_CPU_TARGETS ${cpu_targets})
 
 file(GLOB vector_sources CONFIGURE_DEPENDS */cpu/vector/*.cpp)
-set_source_files_properties(tensor/cpu/vector/sheet_copies.cpp tensor/cpu/vector/sheet_arithmetic.cpp
+set_source_files_properties(tensor/cpu/vector/copies.cpp tensor/cpu/vector/arithmetic.cpp
   rows/cpu/vector/scores.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # In a sanitized build these checks keep every local struct of vectors in memory, and the files take 20 times as long.
 set_source_files_properties(rows/cpu/vector/fold_kernels.cpp rows/cpu/vector/emit_kernels.cpp

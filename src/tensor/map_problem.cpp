@@ -26,7 +26,7 @@ bool moves_in_pairs(const MapProblem& problem) {
   return std::all_of(problem.operands.begin(), problem.operands.begin() + 2, [](const MapOperand& operand) {
     const auto is_even = [](std::int64_t stride) { return stride % 2 == 0; };
     return operand.strides[0] == 1 && std::all_of(operand.strides.begin() + 1, operand.strides.end(), is_even) &&
-           reinterpret_cast<std::uintptr_t>(operand.data) / size_of(operand.dtype) % 2 == 0;
+           operand.is_aligned(2);
   });
 }
 
@@ -39,7 +39,7 @@ void merge_dimensions(MapProblem& problem) {
   for (Dims* operand : used) operand->push_back(0);
 }
 
-// Short runs that stay together become single elements, so that what remains of the copy may be a plain transposition.
+// Joins elements that are adjacent on both sides into wider ones. What remains may then be a plain transposition.
 void widen_elements(MapProblem& problem) {
   const std::span both(problem.operands.data(), 2);
   int bytes = size_of(both[0].dtype);

@@ -27,6 +27,10 @@ decltype(auto) visit_arithmetic(Arithmetic arithmetic, Visitor&& visitor) {
 struct MapOperand : Buffer {
   Dims strides;
   bool is_number = false;  // one value in the host's memory, whatever the device
+
+  [[nodiscard]] bool is_aligned(int elements) const {
+    return reinterpret_cast<std::uintptr_t>(data) / size_of(dtype) % elements == 0;
+  }
 };
 
 // A checked elementwise call in canonical form, with at least one element and one dimension.
@@ -38,7 +42,7 @@ struct MapProblem {
   bool skips_unit_factor = false;      // the second input is one float; if it is 1, there is nothing to do
 
   [[nodiscard]] int operand_count() const { return op ? 3 : 2; }
-  // Such a copy has a signed integer dtype, whatever the caller's was.
+  // A copy without conversion. canonical_map gives it a signed integer dtype.
   [[nodiscard]] bool copies_bits() const { return !op && operands[0].dtype == operands[1].dtype; }
 };
 

@@ -10,7 +10,7 @@
 namespace sumexp {
 namespace {
 
-// Takes one batch dimension into the rows, if there is one that b ignores and that the others' rows run on into.
+// Turns a batch dimension into more rows of a and out, if b is broadcast over it and their strides allow that.
 bool fold_into_rows(MatmulProblem& problem) {
   MatrixOperand& a = problem.a;
   MatrixOperand& out = problem.out;
@@ -30,19 +30,15 @@ bool fold_into_rows(MatmulProblem& problem) {
   return true;
 }
 
-void transpose(MatmulProblem& problem) {
+}  // namespace
+
+MatmulProblem MatmulProblem::transposed() const {
+  MatmulProblem problem = *this;
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
   for (MatrixOperand* matrix : {&problem.a, &problem.b, &problem.out}) {
     std::swap(matrix->row_stride, matrix->column_stride);
   }
-}
-
-}  // namespace
-
-MatmulProblem MatmulProblem::transposed() const {
-  MatmulProblem problem = *this;
-  transpose(problem);
   return problem;
 }
 
@@ -58,7 +54,7 @@ MatmulProblem canonical_matmul(MatmulProblem problem) {
     // BLAS needs the result to keep a unit stride.
     while ((problem.n == 1 || problem.m > 1 || problem.out.column_stride == 1) && fold_into_rows(problem)) {
     }
-    transpose(problem);
+    problem = problem.transposed();
   }
   return problem;
 }

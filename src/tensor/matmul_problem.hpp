@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -12,6 +13,12 @@ struct MatrixOperand : Buffer {
   std::int64_t row_stride = 0;
   std::int64_t column_stride = 0;
   Dims strides;  // over the batch
+
+  // Whether every matrix of the batch starts at a multiple of so many elements.
+  [[nodiscard]] bool is_aligned(int elements) const {
+    return reinterpret_cast<std::uintptr_t>(data) / size_of(dtype) % elements == 0 &&
+           std::ranges::all_of(strides, [=](std::int64_t stride) { return stride % elements == 0; });
+  }
 };
 
 // What becomes of a product: out = scale * a @ b, plus out's old value if it accumulates.

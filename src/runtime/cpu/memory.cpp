@@ -79,7 +79,7 @@ class Cache {
   std::size_t bytes_ = 0;
 };
 
-// Made at load time: a child of a fork during its making would wait for that for ever.
+// Made at load time: if another thread forked during its initialization, the child would hang on it.
 [[maybe_unused]] const Cache& made_early = Cache::instance();
 
 void* allocate_fresh(std::size_t bytes) {

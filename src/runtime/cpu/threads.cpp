@@ -20,7 +20,7 @@
 namespace sumexp {
 namespace {
 
-constexpr std::int64_t kBytesPerThread = 128 << 10;  // less is done before another thread can start on it
+constexpr std::int64_t kBytesPerThread = 128 << 10;  // less is done sooner than another thread wakes
 constexpr int kMostShares = 32;
 constexpr int kNoLimit = std::numeric_limits<int>::max();
 
@@ -55,7 +55,7 @@ Pool& pool() {
   return *instance;
 }
 
-// Made at load time: a child of a fork during its making would wait for that for ever.
+// Made at load time: if another thread forked during its initialization, the child would hang on it.
 [[maybe_unused]] const Pool& made_early = pool();
 
 int default_threads() {

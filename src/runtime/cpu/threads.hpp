@@ -30,20 +30,18 @@ class ForeignPool {
   virtual void run(int count, RangeBody body) const = 0;
 };
 
-// While one lives, calls on this thread use no more threads than the pool has, and its own if it can run. It may be
-// null.
+// While one lives, calls on this thread run on the pool if it can run, and never on more threads. Null means no pool.
 class BorrowedThreads {
  public:
   explicit BorrowedThreads(const ForeignPool* pool);
-  BorrowedThreads(const BorrowedThreads&) = delete;
-  BorrowedThreads& operator=(const BorrowedThreads&) = delete;
+  BorrowedThreads(BorrowedThreads&&) = delete;
   ~BorrowedThreads();
 
  private:
   const ForeignPool* previous_;
 };
 
-// How many threads pay for work that moves this many bytes.
+// How many threads are worth using for work that moves this many bytes.
 int threads_for(std::int64_t bytes);
 
 // Calls `body(begin, end)` on ranges that cover [0, count) once, where an item moves about `item_bytes`.

@@ -13,8 +13,7 @@ class DeviceGuard {
   enum class Reach : std::uint8_t { any_share, whole_device };
 
   explicit DeviceGuard(Device device, Reach reach = Reach::any_share);
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  DeviceGuard(DeviceGuard&&) = delete;
   ~DeviceGuard();
 
  private:

@@ -15,10 +15,10 @@ int driver_version();
 
 void check(CUresult status, const char* doing);
 
-// CUDA never gives one out twice, as it does a context's handle.
+// Unlike a context's handle, an id is never reused.
 enum class ContextId : unsigned long long {};
 
-// The context that a stream's work runs in, which need not be the current one. The null stream's is.
+// The context that a stream's work runs in. For the null stream that is the current one.
 ContextId context_of(CUstream stream);
 
 // Null unless that context is a green one, which has only some of the GPU's multiprocessors.
@@ -32,8 +32,7 @@ void pop_context() noexcept;
 class StreamContextGuard {
  public:
   explicit StreamContextGuard(CUstream stream);
-  StreamContextGuard(const StreamContextGuard&) = delete;
-  StreamContextGuard& operator=(const StreamContextGuard&) = delete;
+  StreamContextGuard(StreamContextGuard&&) = delete;
   ~StreamContextGuard() { pop_context(); }
 };
 

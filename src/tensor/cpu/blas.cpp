@@ -23,8 +23,8 @@ namespace {
 template <class T, class Gemm>
 void call(Gemm gemm, const Product& product) {
   const auto& [m, n, k, a, b, out, epilogue, panel] = product;
-  const auto layout_of = [](const Sheet& sheet, int rows, int columns) {
-    return blas_layout(rows, columns, sheet.y_stride, sheet.x_stride).value();
+  const auto layout_of = [](const Matrix& matrix, int rows, int columns) {
+    return blas_layout(rows, columns, matrix.y_stride, matrix.x_stride).value();
   };
   const BlasLayout left = layout_of(a, m, k);
   const BlasLayout right = layout_of(b, k, n);
@@ -33,7 +33,7 @@ void call(Gemm gemm, const Product& product) {
        epilogue.accumulates ? 1 : 0, out.line<T>(0), layout_of(out, m, n).pitch);
 }
 
-// A build without threads names no number.
+// An OpenBLAS without threads has no MAX_THREADS in its configuration.
 int built_for_threads() {
   constexpr std::string_view kKey = "MAX_THREADS=";
   const std::string_view config = SUMEXP_BLAS(openblas_get_config)();
@@ -85,7 +85,7 @@ Turns& turns() {
   return *all;
 }
 
-// Made at load time: a child of a fork during its making would wait for that for ever.
+// Made at load time: if another thread forked during its initialization, the child would hang on it.
 [[maybe_unused]] const Turns& made_early = turns();
 
 }  // namespace

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "tensor/cpu/sheet.hpp"
+#include "tensor/cpu/matrix.hpp"
 #include "tensor/matmul_problem.hpp"
 
-// The kernels that multiply one pair of sheets on the calling thread. In each sheet, x counts columns and y rows.
+// The ways to multiply one pair of matrices on the calling thread.
 namespace sumexp::host {
 
 inline constexpr int kPanelColumns = 64;
@@ -12,16 +12,16 @@ struct Product {
   int m;
   int n;
   int k;
-  Sheet a;    // float32 or float64, but for pairs
-  Sheet b;    // the same, or halves for our own kernels
-  Sheet out;  // float32 or float64, with an x_stride of 1
+  Matrix a;    // float32 or float64; bfloat16 for pair_multiplier
+  Matrix b;    // the same, or any half for multiply_by_rows and multiply_by_dots
+  Matrix out;  // float32 or float64, with an x_stride of 1
   Epilogue epilogue;
-  float* panel;  // for pairs: scratch memory with kPanelColumns values for each two of k
+  float* panel;  // scratch for pair_multiplier: kPanelColumns values for every two rows of b
 };
 
 using Multiply = void (*)(const Product& product);
 
-// All sheets have layouts that BLAS takes.
+// All matrices have layouts that BLAS takes.
 void multiply_with_blas(const Product& product);
 
 // How many threads OpenBLAS was built to serve at once.
@@ -32,8 +32,7 @@ int most_blas_callers();
 class BlasTurn {
  public:
   BlasTurn();
-  BlasTurn(const BlasTurn&) = delete;
-  BlasTurn& operator=(const BlasTurn&) = delete;
+  BlasTurn(BlasTurn&&) = delete;
   ~BlasTurn();
 };
 
@@ -44,7 +43,7 @@ SUMEXP_DECLARE_FOR_TARGETS(
     void multiply_by_rows(const Product& product);
     // Takes dot products of a's rows and b's columns, which are contiguous.
     void multiply_by_dots(const Product& product);
-    // For bfloat16 sheets with an x_stride of 1. Null unless the processor multiplies pairs of them.
+    // For bfloat16 matrices with an x_stride of 1. Null unless the processor multiplies pairs of them.
     Multiply pair_multiplier();)
 // clang-format on
 

@@ -4,7 +4,7 @@
 #include "ops/binary/math.hpp"
 #include "runtime/cuda/dependent_launch.cuh"
 #include "runtime/cuda/runtime.hpp"
-#include "tensor/cuda/dense_scale.hpp"
+#include "tensor/cuda/map.hpp"
 #include "tensor/cuda/packet.cuh"
 
 namespace sumexp::gpu {
@@ -12,16 +12,13 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kPacketsPerThread = 4;
-constexpr int kBlocksPerMultiprocessor = 2;  // all start at once, since most calls have nothing else to do
-
-template <class T>
-using Factor = std::conditional_t<sizeof(T) == sizeof(double), double, float>;
+constexpr int kBlocksPerMultiprocessor = 2;  // one wave, since most calls find a factor of 1 and end at once
 
 template <class T>
 struct ScaleArguments {
   const T* x;
   T* out;
-  const Factor<T>* factor;
+  const Accumulator<T>* factor;
   std::int64_t count;
 };
 
@@ -32,10 +29,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   constexpr std::int64_t kStep = kThreads * kWidth;
   const auto [x, out, stored_factor, count] = arguments;
   await_previous_kernel();
-  const Factor<T> factor = *stored_factor;
+  const Accumulator<T> factor = *stored_factor;
   if (x == out && factor == 1) return;
   const auto scaled = [factor](T value) {
-    return convert<T>(ops::arithmetic<BinaryOp::multiply_or_zero>(convert<Factor<T>>(value), factor));
+    return convert<T>(ops::arithmetic<BinaryOp::multiply_or_zero>(convert<Accumulator<T>>(value), factor));
   };
 
   const std::int64_t whole = count / kWidth * kWidth;
@@ -61,8 +58,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 bool is_dense_scale(const MapProblem& problem) {
   const auto& [out, x, factor] = problem.operands;
   const auto is_dense = [](const MapOperand& operand) {
-    return !operand.is_number && operand.strides[0] == 1 &&
-           reinterpret_cast<std::uintptr_t>(operand.data) % kPacketBytes == 0;
+    return !operand.is_number && operand.strides[0] == 1 && operand.is_aligned(kPacketBytes / size_of(operand.dtype));
   };
   return problem.op == BinaryOp::multiply_or_zero && problem.shape.size() == 1 && is_dense(out) && is_dense(x) &&
          is_floating(x.dtype) && out.dtype == x.dtype && !factor.is_number && factor.strides[0] == 0 &&
@@ -78,7 +74,7 @@ void scale_dense(const MapProblem& problem, const plan::DeviceLimits& limits, CU
       static_cast<unsigned>(std::min<std::int64_t>(needed, limits.multiprocessors * kBlocksPerMultiprocessor));
   visit_floating(x.dtype, [&]<class T>(T) {
     const ScaleArguments<T> arguments{static_cast<const T*>(x.data), static_cast<T*>(problem.operands[0].data),
-                                      static_cast<const Factor<T>*>(problem.operands[2].data), count};
+                                      static_cast<const Accumulator<T>*>(problem.operands[2].data), count};
     launch(scale_elements<T>, arguments, {blocks, kThreads}, limits, stream);
   });
 }

@@ -4,10 +4,8 @@
 #include "core/explain.hpp"
 #include "runtime/cuda/memory.hpp"
 #include "runtime/cuda/runtime.hpp"
-#include "tensor/cuda/dense_scale.hpp"
 #include "tensor/cuda/map.hpp"
 #include "tensor/cuda/map_kernels.cuh"
-#include "tensor/cuda/slabs.hpp"
 
 namespace sumexp::gpu {
 namespace {

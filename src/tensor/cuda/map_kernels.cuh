@@ -54,14 +54,15 @@ __device__ __forceinline__ void compute(const plan::MapArguments& arguments, C (
 }
 
 template <class C, int kWidth>
-__device__ __forceinline__ void map_block(const plan::MapArguments& arguments, std::uint32_t block) {
+__global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ plan::MapArguments arguments) {
+  await_previous_kernel();
   using plan::Access;
   constexpr int kVectors = plan::kVectorsPerThread;
   constexpr int kCount = kVectors * kWidth;
   constexpr int kBytes = kPacketBytes / kWidth;
   std::uint32_t firsts[kVectors];
-  for (int v = 0; v < kVectors; ++v) firsts[v] = arguments.position(block, threadIdx.x, blockDim.x, v, kWidth);
-  const bool is_whole = (block + 1) * blockDim.x * kCount <= arguments.count;
+  for (int v = 0; v < kVectors; ++v) firsts[v] = arguments.position(blockIdx.x, threadIdx.x, blockDim.x, v, kWidth);
+  const bool is_whole = (blockIdx.x + 1) * blockDim.x * kCount <= arguments.count;
 
   // Positions past the end read the last element. Returns a bit for each of the others.
   const auto locate_elements = [&](const plan::KernelOperand& operand, std::int32_t (&offsets)[kCount]) {
@@ -116,12 +117,6 @@ __device__ __forceinline__ void map_block(const plan::MapArguments& arguments, s
   });
 }
 
-template <class C, int kWidth>
-__global__ void __launch_bounds__(256, 4) map_vectors(const __grid_constant__ plan::MapArguments arguments) {
-  await_previous_kernel();
-  map_block<C, kWidth>(arguments, blockIdx.x);
-}
-
 // No operand is wider than kBytes.
 template <class C, int kBytes>
 __global__ void __launch_bounds__(256) map_tiles(const __grid_constant__ plan::MapArguments arguments) {
@@ -133,7 +128,7 @@ __global__ void __launch_bounds__(256) map_tiles(const __grid_constant__ plan::M
 
   // Sizes are powers of two, so a thread's ith place is its first plus a step that all threads share.
   const auto step = [&](int i, bool across) { return arguments.in_tile(i * blockDim.x, across); };
-  const auto slot = [&](int i, bool across) -> C& {
+  const auto staged = [&](int i, bool across) -> C& {
     const auto index = [&](plan::Point at) { return (at.y << arguments.tile_bits.x) + at.y + at.x; };
     return shared_at<C>(0)[index(arguments.in_tile(threadIdx.x, across)) + index(step(i, across))];
   };
@@ -165,9 +160,9 @@ __global__ void __launch_bounds__(256) map_tiles(const __grid_constant__ plan::M
     locate(operand, true, offsets);
     load_elements<kBytes>(operand.buffer, offsets, values);
     if (&operand == &arguments.operands[2]) __syncthreads();  // the first input may have used the tile
-    for (int i = 0; i < kCount; ++i) slot(i, true) = values[i];
+    for (int i = 0; i < kCount; ++i) staged(i, true) = values[i];
     __syncthreads();
-    for (int i = 0; i < kCount; ++i) values[i] = slot(i, false);
+    for (int i = 0; i < kCount; ++i) values[i] = staged(i, false);
   });
   const unsigned inside = locate(arguments.operands[0], false, offsets);
   store_elements<kBytes>(arguments.operands[0].buffer, offsets, inside, results);

@@ -1,7 +1,6 @@
 #include "core/explain.hpp"
 #include "runtime/cuda/memory.hpp"
 #include "runtime/cuda/runtime.hpp"
-#include "tensor/cuda/library_matmul.hpp"
 #include "tensor/cuda/matmul.hpp"
 #include "tensor/cuda/matmul_kernels.cuh"
 
@@ -55,10 +54,8 @@ void run_matmul(const MatmulProblem& problem, Device device, const Context& cont
   const plan::MatmulPlan plan = plan::plan_matmul(problem, limits, context.hints);
   if (explains(context, "matmul on ", device, ": ", problem, ", ", plan)) return;
   note_use({problem.a.data, problem.b.data, problem.out.data}, context.stream);
-  if (plan.strategy == plan::MatmulStrategy::library) return multiply_with_library(problem, device, context);
-  const MatmulKernel kernel = visit(problem.a.dtype, [&]<class T>(T) -> MatmulKernel {
-    return kernel_for<std::conditional_t<std::is_integral_v<T>, float, T>>(plan);
-  });
+  if (plan.strategy == plan::MatmulStrategy::library) return multiply_with_cublas(problem, device, context);
+  const MatmulKernel kernel = visit_floating(problem.a.dtype, [&]<class T>(T) { return kernel_for<T>(plan); });
   launch(kernel, plan.arguments, {plan.blocks, plan.threads, plan.shared_bytes}, limits, context.stream);
 }
 

@@ -10,16 +10,13 @@
 namespace sumexp::gpu {
 
 template <class T>
-using ProductSum = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
-template <class T>
 __device__ __forceinline__ T* matrix_at(const plan::KernelMatrix& matrix, std::uint32_t batch) {
   return static_cast<T*>(matrix.data) + matrix.batch(batch);
 }
 
 __device__ const uint4 kZeros = {};
 
-// Or else zeros. A branch would make each of a thread's loads wait for the one before.
+// Gives zeros if the condition is false. A branch would make each of a thread's loads wait for the one before.
 template <int kWidth, class T>
 __device__ __forceinline__ Packet<T, kWidth> load_if(bool condition, const T* from) {
   return Packet<T, kWidth>::load(condition ? from : reinterpret_cast<const T*>(&kZeros));
@@ -42,7 +39,7 @@ __device__ __forceinline__ void find_rows(const plan::MatmulArguments& arguments
 
 template <class T, int kRows, int kWidth>
 __global__ void __launch_bounds__(128, 4) multiply_by_dots(const __grid_constant__ plan::MatmulArguments arguments) {
-  using Sum = ProductSum<T>;
+  using Sum = Accumulator<T>;
   const int lanes = 1 << arguments.lane_bits;
   const int lane = threadIdx.x & (lanes - 1);
   const std::uint32_t group = blockIdx.x * (blockDim.x >> arguments.lane_bits) + (threadIdx.x >> arguments.lane_bits);
@@ -83,7 +80,7 @@ __global__ void __launch_bounds__(128, 4) multiply_by_dots(const __grid_constant
 
 template <class T, int kRows>
 __global__ void __launch_bounds__(512, 1) multiply_by_rows(const __grid_constant__ plan::MatmulArguments arguments) {
-  using Sum = ProductSum<T>;
+  using Sum = Accumulator<T>;
   constexpr int kWidth = plan::rows_width(kRows, sizeof(T));
   const int lane = threadIdx.x & ((1 << arguments.lane_bits) - 1);
   const int slice = threadIdx.x >> arguments.lane_bits;

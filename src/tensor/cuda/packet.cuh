@@ -4,9 +4,15 @@
 #include <cstring>
 #include <type_traits>
 
+#include "runtime/plan/device_limits.hpp"
+
 namespace sumexp::gpu {
 
-inline constexpr int kPacketBytes = 16;
+using plan::kPacketBytes;
+
+// What values of T are added and multiplied in.
+template <class T>
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // Adjacent, aligned elements that one instruction moves.
 template <class T, int N>

@@ -1,16 +1,14 @@
-#include "tensor/cuda/slabs.hpp"
-
 #include <array>
 #include <bit>
 
 #include "runtime/cuda/async_copy.cuh"
 #include "runtime/cuda/dependent_launch.cuh"
+#include "runtime/cuda/runtime.hpp"
+#include "tensor/cuda/map.hpp"
 #include "tensor/cuda/packet.cuh"
 
 namespace sumexp::gpu {
 namespace {
-
-using plan::kSlabChunk;
 
 // A block's slab, of elements of type T.
 template <class T>
@@ -32,7 +30,7 @@ class Slab {
   }
 
   __device__ __forceinline__ void read() const {
-    for_each_chunk<1>([&](int shared, std::byte* global, int /*begin*/, int end) {
+    for_each_packet<1>([&](int shared, std::byte* global, int /*begin*/, int end) {
       load_chunk(shared, global, end, plan_.input_end);
     });
     __pipeline_commit();
@@ -41,7 +39,7 @@ class Slab {
 
   // At the array's edges this also moves elements that were never read, and will not be written.
   template <int kLong>
-  __device__ __forceinline__ void turn() const {
+  __device__ __forceinline__ void transpose() const {
     const int strips = plan_.strips.divisor();
     const int length = plan_.slab.of[kLong];
     const int items = strips * plan_.short_size.divisor() * sizes_[2];
@@ -69,12 +67,12 @@ class Slab {
   }
 
   __device__ __forceinline__ void write() const {
-    for_each_chunk<0>([&](int shared, std::byte* global, int begin, int end) {
-      const auto chunk = Packet<T, kSlabChunk / kBytes>::load(shared_at<T>(shared));
-      if (end - begin == kSlabChunk) return chunk.store(as_global<T>(global));
+    for_each_packet<0>([&](int shared, std::byte* global, int begin, int end) {
+      const auto packet = Packet<T, kPacketBytes / kBytes>::load(shared_at<T>(shared));
+      if (end - begin == kPacketBytes) return packet.store(as_global<T>(global));
 #pragma unroll
-      for (int i = 0; i < kSlabChunk / kBytes; ++i) {
-        if (i * kBytes >= begin && i * kBytes < end) as_global<T>(global)[i] = chunk.values[i];
+      for (int i = 0; i < kPacketBytes / kBytes; ++i) {
+        if (i * kBytes >= begin && i * kBytes < end) as_global<T>(global)[i] = packet.values[i];
       }
     });
   }
@@ -83,25 +81,27 @@ class Slab {
   static constexpr int kBytes = sizeof(T);
 
   __device__ static int misalignment(const std::byte* global) {
-    return static_cast<int>(reinterpret_cast<std::uintptr_t>(global) % kSlabChunk);
+    return static_cast<int>(reinterpret_cast<std::uintptr_t>(global) % kPacketBytes);
   }
-  // Of the slab's first element in a side's image.
-  [[nodiscard]] __device__ int origin(int side) const { return plan_.sides[side].image + misalignment(starts_[side]); }
+  // Where a side has the slab's first element in shared memory.
+  [[nodiscard]] __device__ int origin(int side) const {
+    return plan_.sides[side].shared_offset + misalignment(starts_[side]);
+  }
 
-  // Calls `body(shared, global, begin, end)` for aligned chunks, with the range of their bytes that is the slab's.
+  // Calls `body(shared, global, begin, end)` for aligned packets, with the range of their bytes that is the slab's.
   template <int kSide, class Body>
-  __device__ __forceinline__ void for_each_chunk(Body&& body) const {
+  __device__ __forceinline__ void for_each_packet(Body&& body) const {
     const plan::SlabSide& side = plan_.sides[kSide];
     const int runs = sizes_[1 - kSide] * sizes_[2];
     const int run_bytes = sizes_[kSide] * kBytes * (side.is_one_run ? runs : 1);
-    const int items = side.chunks.divisor() * (side.is_one_run ? 1 : runs);
+    const int items = side.packets.divisor() * (side.is_one_run ? 1 : runs);
     SUMEXP_NO_UNROLL
     for (int item = static_cast<int>(threadIdx.x); item < items; item += static_cast<int>(blockDim.x)) {
-      const auto [run, chunk] = side.chunks.divide(item);
+      const auto [run, packet] = side.packets.divide(item);
       std::byte* const start = starts_[kSide] + static_cast<unsigned>(run) * side.stride;
-      const int at = chunk * kSlabChunk - misalignment(start);
+      const int at = packet * kPacketBytes - misalignment(start);
       if (at < run_bytes)
-        body(origin(kSide) + run * side.pitch + at, start + at, max(-at, 0), min(run_bytes - at, kSlabChunk));
+        body(origin(kSide) + run * side.pitch + at, start + at, max(-at, 0), min(run_bytes - at, kPacketBytes));
     }
   }
 
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(256) copy_slabs(const __grid_constant__ plan::
   await_previous_kernel();
   slab.read();
   __syncthreads();
-  plan.long_side == 0 ? slab.template turn<0>() : slab.template turn<1>();
+  plan.long_side == 0 ? slab.template transpose<0>() : slab.template transpose<1>();
   __syncthreads();
   slab.write();
 }

@@ -23,7 +23,7 @@ struct Indexer {
   using Wrapping = std::make_unsigned_t<Offset>;
   struct Step {
     FastDivisor size;  // of the dimension before
-    Wrapping jump;     // how far the offset departs from that dimension's course each time it wraps
+    Wrapping jump;     // added to the offset each time that dimension wraps around
   };
 
   Wrapping stride = 0;

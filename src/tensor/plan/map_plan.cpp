@@ -12,7 +12,6 @@
 namespace sumexp::plan {
 namespace {
 
-constexpr int kVectorBytes = 16;
 constexpr int kWarp = 32;
 constexpr std::int64_t kMostElements = std::int64_t{1} << 30;
 
@@ -38,21 +37,16 @@ KernelOperand kernel_operand(const MapProblem& problem, const MapOperand& operan
   return result;
 }
 
-bool is_aligned(const Buffer& buffer, int width) {
-  return reinterpret_cast<std::uintptr_t>(buffer.data) / size_of(buffer.dtype) % width == 0;
-}
-
-Access vector_access(const KernelOperand& operand, int width) {
-  const Indexer<std::int32_t>& indexer = operand.indexer;
+Access vector_access(const MapOperand& operand, const Indexer<std::int32_t>& indexer, int width) {
   if (indexer.step_count > 0 && indexer.steps[0].size.divisor() % width != 0) return Access::element;
   if (indexer.stride == 0) return Access::repeat;
   const bool stays_aligned = std::all_of(indexer.steps, indexer.steps + indexer.step_count,
                                          [&](const auto& step) { return step.jump % width == 0; });
-  return indexer.stride == 1 && stays_aligned && is_aligned(operand.buffer, width) ? Access::vector : Access::element;
+  return indexer.stride == 1 && stays_aligned && operand.is_aligned(width) ? Access::vector : Access::element;
 }
 
 void plan_vectors(const MapProblem& problem, const PlanHints& hints, MapPlan& plan) {
-  plan.width = kVectorBytes / plan.element_bytes;
+  plan.width = kPacketBytes / plan.element_bytes;
   plan.threads = threads_from(hints, 128, 256);
   plan.blocks = ceil_div<unsigned>(plan.arguments.count, plan.threads * plan.width * kVectorsPerThread);
 
@@ -60,7 +54,8 @@ void plan_vectors(const MapProblem& problem, const PlanHints& hints, MapPlan& pl
   bool in_vectors = true;
   for (int i = 0; i < problem.operand_count(); ++i) {
     KernelOperand& operand = plan.arguments.operands[i] = kernel_operand(problem, problem.operands[i], 0);
-    if (in_vectors && operand.access != Access::number) operand.access = vector_access(operand, plan.width);
+    if (in_vectors && operand.access != Access::number)
+      operand.access = vector_access(problem.operands[i], operand.indexer, plan.width);
     if (i == 0 && operand.access != Access::vector) {
       operand.access = Access::element;
       in_vectors = false;
@@ -74,7 +69,7 @@ bool fits_squares(const MapProblem& problem, int width) {
   if (!problem.copies_bits()) return false;
   for (int i = 0; i < 2; ++i) {  // the result is dense along the first dimension, and the input along the second
     const MapOperand& operand = problem.operands[i];
-    if (problem.shape[i] % width != 0 || problem.shape[i] < 2 * width || !is_aligned(operand, width)) return false;
+    if (problem.shape[i] % width != 0 || problem.shape[i] < 2 * width || !operand.is_aligned(width)) return false;
     for (int d = 0; d < problem.shape.size(); ++d) {
       if (d == i ? operand.strides[d] != 1 : operand.strides[d] % width != 0) return false;
     }

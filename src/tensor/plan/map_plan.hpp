@@ -4,6 +4,7 @@
 #include <functional>
 #include <iosfwd>
 
+#include "runtime/plan/device_limits.hpp"
 #include "tensor/map_problem.hpp"
 #include "tensor/plan/indexer.hpp"
 
@@ -12,7 +13,7 @@ namespace sumexp::plan {
 enum class MapStrategy : std::uint8_t {
   vectors,  // a thread takes a few vectors of consecutive elements
   tiles,    // inputs pass through shared memory, each read along its own closest dimension
-  squares,  // an aligned transposing copy: a thread turns a square of vectors in its registers
+  squares,  // an aligned transposing copy: a thread transposes a square of vectors in its registers
 };
 
 enum class Access : std::uint8_t {
@@ -24,7 +25,7 @@ enum class Access : std::uint8_t {
 };
 
 inline constexpr int kVectorsPerThread = 2;
-constexpr int square_side(int element_bytes) { return element_bytes == 1 ? 8 : 16 / element_bytes; }
+constexpr int square_side(int element_bytes) { return element_bytes == 1 ? 8 : kPacketBytes / element_bytes; }
 constexpr int tile_elements_per_thread(int element_bytes) { return element_bytes <= 2 ? 16 : 8; }
 
 struct KernelOperand {

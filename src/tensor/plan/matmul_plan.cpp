@@ -5,6 +5,7 @@
 #include <ostream>
 
 #include "core/layout.hpp"
+#include "runtime/plan/bits_to_cover.hpp"
 
 namespace sumexp::plan {
 namespace {
@@ -13,18 +14,12 @@ constexpr int kWarp = 32;
 constexpr int kMostSkinnyRows = 8;
 constexpr double kMostThreads = 0x1p31;
 
-int power_of_two_up(std::int64_t value) {
-  return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(value, 1 << 20)));
-}
-std::uint32_t bits_of(int power_of_two) { return std::countr_zero(static_cast<unsigned>(power_of_two)); }
+int lanes_for(std::int64_t items) { return 1 << bits_to_cover(std::min<std::int64_t>(items, kWarp)); }
 
 // Whether lines of `length` along a unit stride, `pitch` apart, can be loaded `width` elements at a time.
 bool loads_in_vectors(const MatrixOperand& matrix, std::int64_t length, std::int64_t stride, std::int64_t pitch,
                       int width) {
-  const auto is_multiple = [&](std::int64_t value) { return value % width == 0; };
-  return stride == 1 && is_multiple(length) && is_multiple(pitch) &&
-         is_multiple(reinterpret_cast<std::intptr_t>(matrix.data) / size_of(matrix.dtype)) &&
-         std::all_of(matrix.strides.begin(), matrix.strides.end(), is_multiple);
+  return stride == 1 && length % width == 0 && pitch % width == 0 && matrix.is_aligned(width);
 }
 
 MatmulPlan plan_for(const MatmulProblem& problem, MatmulStrategy strategy) {
@@ -55,10 +50,10 @@ MatmulPlan plan_rows(const MatmulProblem& problem, const DeviceLimits& limits, c
   const auto blocks_of = [&](int lanes) { return problem.batch.product() * ceil_div<std::int64_t>(vectors, lanes); };
 
   // Narrow blocks spread a small product over the chip, down to one sector of each row.
-  int lanes = std::min(power_of_two_up(vectors), kWarp);
+  int lanes = lanes_for(vectors);
   while (lanes * plan.width * bytes > 32 && blocks_of(lanes) < (lanes > 8 ? 4 : 0.7) * limits.multiprocessors)
     lanes /= 2;
-  if (hints.lanes > 0) lanes = std::min(power_of_two_up(hints.lanes), kWarp);
+  if (hints.lanes > 0) lanes = lanes_for(hints.lanes);
   const bool fills_chip = blocks_of(lanes) >= 4L * limits.multiprocessors;
   const int most_threads = hints.threads > 0 ? std::min(hints.threads, 512) : fills_chip ? 128 : 512;
   const int results = plan.rows * lanes * plan.width;
@@ -69,15 +64,15 @@ MatmulPlan plan_rows(const MatmulProblem& problem, const DeviceLimits& limits, c
   plan.threads = round_up(slices * lanes, kWarp);
   plan.shared_bytes = plan.threads / lanes * slice_bytes;
   plan.blocks = static_cast<unsigned>(blocks_of(lanes));
-  plan.arguments.lane_bits = bits_of(lanes);
-  plan.arguments.sharer_bits = bits_of(std::bit_floor<unsigned>(std::clamp(plan.threads / results, 1, kWarp)));
+  plan.arguments.lane_bits = bits_to_cover(lanes);
+  plan.arguments.sharer_bits = bits_to_cover(std::bit_floor<unsigned>(std::clamp(plan.threads / results, 1, kWarp)));
   plan.arguments.across = FastDivisor(ceil_div<std::int64_t>(vectors, lanes));
   return plan;
 }
 
 int dots_width(const MatmulProblem& problem) {
   const auto& [m, n, k, batch, a, b, out, epilogue] = problem;
-  const int width = 16 / size_of(a.dtype);
+  const int width = kPacketBytes / size_of(a.dtype);
   return loads_in_vectors(a, k, a.column_stride, m == 1 ? 0 : a.row_stride, width) &&
                  loads_in_vectors(b, k, b.row_stride, n == 1 ? 0 : b.column_stride, width)
              ? width
@@ -95,15 +90,15 @@ MatmulPlan plan_dots(const MatmulProblem& problem, const DeviceLimits& limits, c
   const std::int64_t down = ceil_div<std::int64_t>(problem.m, plan.rows);
   const std::int64_t groups = columns * down;
 
-  // Lanes share a product to read along it together, or else only to fill the chip.
-  const int most_lanes = std::min(power_of_two_up(steps), kWarp);
-  int lanes = problem.b.row_stride == 1 ? std::min(power_of_two_up(ceil_div<std::int64_t>(steps, 4)), kWarp) : 1;
+  // Several lanes share a dot product where that makes their reads coalesce, or else only to fill the chip.
+  const int most_lanes = lanes_for(steps);
+  int lanes = problem.b.row_stride == 1 ? lanes_for(ceil_div<std::int64_t>(steps, 4)) : 1;
   while (lanes < most_lanes && groups * lanes * 2 <= chip) lanes *= 2;
-  if (hints.lanes > 0) lanes = std::min(power_of_two_up(hints.lanes), kWarp);
+  if (hints.lanes > 0) lanes = lanes_for(hints.lanes);
   plan.threads = 128;
   plan.blocks = static_cast<unsigned>(ceil_div<std::int64_t>(groups * lanes, plan.threads));
   plan.arguments.groups = static_cast<std::uint32_t>(groups);
-  plan.arguments.lane_bits = bits_of(lanes);
+  plan.arguments.lane_bits = bits_to_cover(lanes);
   plan.arguments.across = FastDivisor(problem.n);
   plan.arguments.down = FastDivisor(down);
   return plan;

@@ -51,7 +51,7 @@ struct MatmulPlan {
 };
 
 constexpr int rows_width(int rows, int element_bytes) {
-  return element_bytes == 2 && rows == 8 ? 4 : 16 / element_bytes;
+  return element_bytes == 2 && rows == 8 ? 4 : kPacketBytes / element_bytes;
 }
 
 // The strategy hint `block` asks for dots, `split` for rows, and `cluster` for the library.

@@ -4,7 +4,6 @@
 #include <ostream>
 
 #include "core/layout.hpp"
-#include "runtime/plan/device_limits.hpp"
 
 namespace sumexp::plan {
 namespace {
@@ -16,7 +15,7 @@ bool writes_whole_sectors(const MapProblem& problem) {
 // Whether slabs are faster than what plan_map chose.
 bool improves_on(const MapPlan& other, const MapProblem& problem) {
   if (other.strategy == MapStrategy::squares) {
-    const bool has_short_runs = kSlabChunk << other.arguments.tile_bits.x <= 256;
+    const bool has_short_runs = kPacketBytes << other.arguments.tile_bits.x <= 256;
     return has_short_runs && !writes_whole_sectors(problem);
   }
   return other.strategy == MapStrategy::tiles || size_of(problem.operands[0].dtype) <= 2;
@@ -28,8 +27,8 @@ int even_part(int size, int wanted, int element_bytes) {
   return std::min(round_up(ceil_div(size, parts), kSectorBytes / element_bytes), size);
 }
 
-// A run of the result that is out of line with the sectors writes two of them in part, which is slow. Such runs are
-// long, and their slabs large.
+// A misaligned run of the result writes part of a sector at each end, which is slow. So it gets longer runs, and larger
+// slabs.
 SlabSizes choose_slab(const SlabPlan& plan, bool is_dense, bool writes_whole_sectors, const PlanHints& hints) {
   const int bytes = plan.element_bytes;
   const auto [x, y, others] = plan.whole.of;
@@ -42,25 +41,25 @@ SlabSizes choose_slab(const SlabPlan& plan, bool is_dense, bool writes_whole_sec
   return {{slab_x, slab_y, takes_several ? std::clamp(elements / (x * y), 1, others) : 1}};
 }
 
-// Returns the bytes of its image.
+// Returns the bytes of shared memory that the side takes.
 int plan_side(const MapOperand& operand, int along, SlabPlan& plan) {
   SlabSide& side = plan.sides[along];
   const int run_bytes = plan.slab.of[along] * plan.element_bytes;
   const int runs = plan.slab.of[1 - along] * plan.slab.of[2];
   side.stride = operand.strides[1 - along] * plan.element_bytes;
   side.is_one_run =
-      side.stride == run_bytes && plan.slab.of[along] == plan.whole.of[along] && run_bytes % kSlabChunk != 0;
-  const bool is_aligned = reinterpret_cast<std::uintptr_t>(operand.data) % kSlabChunk == 0 &&
+      side.stride == run_bytes && plan.slab.of[along] == plan.whole.of[along] && run_bytes % kPacketBytes != 0;
+  const bool is_aligned = operand.is_aligned(kPacketBytes / plan.element_bytes) &&
                           std::ranges::count_if(operand.strides, [&](std::int64_t stride) {
-                            return stride * plan.element_bytes % kSlabChunk != 0;
+                            return stride * plan.element_bytes % kPacketBytes != 0;
                           }) == 1;
-  const int lead = is_aligned ? 0 : kSlabChunk - plan.element_bytes;
-  const int chunks = ceil_div(lead + run_bytes * (side.is_one_run ? runs : 1), kSlabChunk);
-  side.chunks = FastDivisor(chunks);
-  // An odd number of chunks spreads aligned runs over the banks.
-  const int misalignment = static_cast<int>(side.stride & (kSlabChunk - 1));
-  side.pitch = side.is_one_run ? run_bytes : (misalignment == 0 ? chunks | 1 : chunks) * kSlabChunk + misalignment;
-  return side.is_one_run ? chunks * kSlabChunk : round_up(runs * side.pitch + kSlabChunk, kSlabChunk);
+  const int lead = is_aligned ? 0 : kPacketBytes - plan.element_bytes;
+  const int packets = ceil_div(lead + run_bytes * (side.is_one_run ? runs : 1), kPacketBytes);
+  side.packets = FastDivisor(packets);
+  // An odd number of packets spreads aligned runs over the banks.
+  const int misalignment = static_cast<int>(side.stride & (kPacketBytes - 1));
+  side.pitch = side.is_one_run ? run_bytes : (misalignment == 0 ? packets | 1 : packets) * kPacketBytes + misalignment;
+  return side.is_one_run ? packets * kPacketBytes : round_up(runs * side.pitch + kPacketBytes, kPacketBytes);
 }
 
 }  // namespace
@@ -88,7 +87,7 @@ std::optional<SlabPlan> plan_slabs(const MapProblem& given, const MapPlan& other
   }
   plan.slab = choose_slab(plan, is_dense, writes_whole_sectors(problem), hints);
   for (int i = 0; i < 2; ++i) {
-    plan.sides[i].image = plan.shared_bytes;
+    plan.sides[i].shared_offset = plan.shared_bytes;
     plan.shared_bytes += plan_side(problem.operands[i], i, plan);
     plan.slabs[i] = FastDivisor(ceil_div(plan.whole.of[i], plan.slab.of[i]));
   }

@@ -5,21 +5,21 @@
 
 #include "tensor/plan/map_plan.hpp"
 
-// A transposing copy of any sizes and alignment. A block reads its slab in aligned chunks into shared memory, turns it
-// there, and writes it in aligned chunks. Each side's image has the alignment that the side has in global memory.
+// A transposing copy of any sizes and alignment. A block takes a slab: a tile that may span several matrices. It reads
+// that into shared memory, transposes it there, and writes it out. Both sides are as misaligned in shared memory as in
+// global memory, so all of it moves in aligned packets.
 namespace sumexp::plan {
 
-inline constexpr int kSlabChunk = 16;  // bytes
-inline constexpr int kSlabStrip = 8;   // elements that a thread turns at a time
+inline constexpr int kSlabStrip = 8;  // elements that a thread transposes at a time
 
 // The result, whose runs go along x, or the input, whose runs go along y. Distances are in bytes.
 struct SlabSide {
   std::byte* data;
   std::int64_t stride;  // between runs
-  bool is_one_run;      // its runs are joined, since they are adjacent and short of whole chunks
-  FastDivisor chunks;   // that a run may touch
-  int image;            // in shared memory
-  int pitch;            // between runs there
+  bool is_one_run;      // its runs are joined, since they are adjacent and short of whole packets
+  FastDivisor packets;  // that a run may touch
+  int shared_offset;
+  int pitch;  // between runs in shared memory
   Indexer<std::int32_t> indexer;
 };
 
@@ -36,8 +36,8 @@ struct SlabPlan {
   SlabSizes whole;
   SlabSizes slab;
   FastDivisor slabs[2];  // along x and y
-  bool goes_along_y;     // successive blocks do. They meet in the L2 cache on the sectors that they share.
-  int long_side;         // along whose runs the strips lie
+  bool goes_along_y;     // the order of blocks, so that those which share sectors meet in the L2 cache
+  int long_side;         // the side with the longer runs, which are cut into strips
   FastDivisor strips;    // in such a run
   FastDivisor short_size;
   const std::byte* input_end;

@@ -9,15 +9,12 @@ constexpr int kMostRows = 4;  // with two vectors of sums each, they fit 16 regi
 
 template <class T, class Stored, class Span>
 SUMEXP_INLINE Vector<T> load_converted(const Stored* source, Span span) {
-  constexpr bool kIsWhole = std::is_same_v<Span, Whole>;
-  if constexpr (std::is_same_v<T, Stored>) {
-    return load(source, span);
-  } else if constexpr (kIsWhole && kConvertsInRegisters<T, Stored>) {
-    return load_as_vector<T>(source);
+  if constexpr (kConvertsInRegisters<T, Stored>) {
+    return load_as_vector<T>(source, span);
   } else {
     T lanes[kLanes<T>] = {};
     int count = kLanes<T>;
-    if constexpr (!kIsWhole) count = span.count;
+    if constexpr (std::is_same_v<Span, Partial>) count = span.count;
     for (int i = 0; i < count; ++i) lanes[i] = convert<T>(source[i]);
     return load(lanes);
   }

@@ -5,7 +5,7 @@
 #include "runtime/cpu/vector/lookahead.hpp"
 #include "runtime/cpu/vector/stored.hpp"
 #include "runtime/cpu/vector/transpose.hpp"
-#include "tensor/cpu/sheet.hpp"
+#include "tensor/cpu/matrix.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
@@ -21,7 +21,7 @@ SUMEXP_INLINE void for_each_span(int size, int step, Body body) {
 
 // In strips one cache line of the source wide. With more lines open, those a power of two apart evict each other.
 template <class T>
-void transpose_sheet(const Sheet& from, const Sheet& to, Extent extent) {
+void transpose_matrix(const Matrix& from, const Matrix& to, Extent extent) {
   constexpr int kStrip = kCacheLine / sizeof(T);
   const Plane<const T> source{from.line<const T>(0), from.x_stride};
   const Plane<T> destination{to.line<T>(0), to.y_stride};
@@ -36,7 +36,7 @@ void transpose_sheet(const Sheet& from, const Sheet& to, Extent extent) {
 }
 
 template <class T>
-void move_as(const Sheet& from, const Sheet& to, Extent extent) {
+void move_as(const Matrix& from, const Matrix& to, Extent extent) {
   const int width = extent.x;
   const std::int64_t from_step = from.x_stride;
   const std::int64_t to_step = to.x_stride;
@@ -54,7 +54,7 @@ void move_as(const Sheet& from, const Sheet& to, Extent extent) {
   if (from_step == 1 && width * sizeof(T) >= 32) {
     return each_line([&](const T* source, T* destination) { std::memcpy(destination, source, width * sizeof(T)); });
   }
-  if (from.y_stride == 1 && extent.y > 1 && std::abs(from_step) > 1) return transpose_sheet<T>(from, to, extent);
+  if (from.y_stride == 1 && extent.y > 1 && std::abs(from_step) > 1) return transpose_matrix<T>(from, to, extent);
   if (width < 8 && extent.y > width) return move_as<T>(from.transposed(), to.transposed(), {extent.y, width});
   if (from_step == 0) return each_element(std::integral_constant<int, 0>(), One());
   if (from_step == -1) return each_element(std::integral_constant<int, -1>(), One());
@@ -85,8 +85,9 @@ bool convert_either_way(Buffer from, Buffer to, int count) {
 
 }  // namespace
 
-void move_sheet(const Sheet& from, const Sheet& to, Extent extent) {
-  if (to.x_stride != 1 && to.y_stride == 1) return move_sheet(from.transposed(), to.transposed(), {extent.y, extent.x});
+void move_matrix(const Matrix& from, const Matrix& to, Extent extent) {
+  if (to.x_stride != 1 && to.y_stride == 1)
+    return move_matrix(from.transposed(), to.transposed(), {extent.y, extent.x});
   switch (size_of(from.dtype)) {
     case 1: return move_as<std::uint8_t>(from, to, extent);
     case 2: return move_as<std::uint16_t>(from, to, extent);

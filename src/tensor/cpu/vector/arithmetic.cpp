@@ -3,7 +3,7 @@
 #include "runtime/cpu/memory.hpp"
 #include "runtime/cpu/vector/lookahead.hpp"
 #include "runtime/cpu/vector/stored.hpp"
-#include "tensor/cpu/sheet.hpp"
+#include "tensor/cpu/matrix.hpp"
 #include "tensor/cpu/vector/power.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
@@ -12,7 +12,7 @@ namespace {
 constexpr std::uintptr_t kAheadBytes = 4096;
 
 template <class C, BinaryOp kOp, bool kRepeatsB>
-void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent extent) {
+void apply_to_lines(const Matrix& a, const Matrix& b, const Matrix& out, Extent extent) {
   using Result = decltype(ops::apply<kOp>(C{}, C{}));
   for (int y = 0; y < extent.y; ++y) {
     const C* first = a.line<const C>(y);
@@ -29,12 +29,12 @@ void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent ext
       x = raise_to_powers<kRepeatsB>(first, second, results, extent.x);
     } else {
       // Enough elements that the compiler vectorizes their loop, rather than unrolling it.
-      for (constexpr int kChunk = 64; x + kChunk <= extent.x; x += kChunk) {
-        for (std::size_t i = 0; i < kChunk; i += kCacheLine / sizeof(C)) {
+      for (constexpr int kStep = 64; x + kStep <= extent.x; x += kStep) {
+        for (std::size_t i = 0; i < kStep; i += kCacheLine / sizeof(C)) {
           fetch_beyond<kFirstCache>(first + x + i, kAheadBytes);
           if (!kRepeatsB) fetch_beyond<kFirstCache>(second + x + i, kAheadBytes);
         }
-        apply(x, kChunk);
+        apply(x, kStep);
       }
     }
     apply(x, extent.x - x);
@@ -43,7 +43,7 @@ void apply_to_lines(const Sheet& a, const Sheet& b, const Sheet& out, Extent ext
 
 // Halves convert in registers, a vector at a time. A repeated `b` is float32.
 template <class Half, BinaryOp kOp>
-void apply_to_halves(const Sheet& a, const Sheet& b, const Sheet& out, Extent extent) {
+void apply_to_halves(const Matrix& a, const Matrix& b, const Matrix& out, Extent extent) {
   constexpr int kCount = kLanes<float>;
   const bool repeats_b = b.x_stride == 0;
   for (int y = 0; y < extent.y; ++y) {
@@ -68,8 +68,8 @@ void apply_to_halves(const Sheet& a, const Sheet& b, const Sheet& out, Extent ex
 
 }  // namespace
 
-void apply_to_sheets(BinaryOp op, Arithmetic arithmetic, const Sheet& a, const Sheet& b, const Sheet& out,
-                     Extent extent) {
+void apply_to_matrices(BinaryOp op, Arithmetic arithmetic, const Matrix& a, const Matrix& b, const Matrix& out,
+                       Extent extent) {
   visit_arithmetic(arithmetic, [&]<class C>(C) {
     if constexpr (sizeof(C) <= sizeof(double)) {
       ops::visit_binary<C>(op, [&]<BinaryOp kOp>() {
