@@ -38,18 +38,32 @@ endif()
 string(CONFIGURE [[
   file(GET_RUNTIME_DEPENDENCIES MODULES "$<TARGET_FILE:_core>" RESOLVED_DEPENDENCIES_VAR libraries
        PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc[+][+])[.]so")
-  execute_process(
-    COMMAND "@Python_EXECUTABLE@" "@CMAKE_CURRENT_LIST_DIR@/bundle.py" "@SUMEXP_PATCHELF@"
-            "${CMAKE_INSTALL_PREFIX}/sumexp/$<TARGET_FILE_NAME:_core>" ${libraries}
-    COMMAND_ERROR_IS_FATAL ANY)
-
+  function(patch)
+    execute_process(COMMAND "@SUMEXP_PATCHELF@" ${ARGV} COMMAND_ERROR_IS_FATAL ANY)
+  endfunction()
+  set(package "${CMAKE_INSTALL_PREFIX}/sumexp")
+  file(MAKE_DIRECTORY "${package}/lib")
+  set(binaries "${package}/$<TARGET_FILE_NAME:_core>")
   set(files "@compiled_in@")
   set(trees "@trees@")
   foreach(library IN LISTS libraries)
+    # Under its usual name, the loader would hand our copy to whoever asks for their own later.
+    # The name's start stays, since tools such as threadpoolctl know a library by it.
+    get_filename_component(name "${library}" NAME)
+    string(REPLACE ".so" "-sumexp.so" own_name ${name})
+    file(COPY_FILE "${library}" "${package}/lib/${own_name}")
+    file(CHMOD "${package}/lib/${own_name}" PERMISSIONS OWNER_READ OWNER_WRITE GROUP_READ WORLD_READ)
+    patch(--set-soname ${own_name} "${package}/lib/${own_name}")
+    patch(--set-rpath "$ORIGIN" "${package}/lib/${own_name}")
+    list(APPEND binaries "${package}/lib/${own_name}")
+    list(APPEND renames --replace-needed ${name} ${own_name})
     string(FIND "${library}" "@PROJECT_BINARY_DIR@/" place)
     if(NOT place EQUAL 0) # else its sources are listed
       list(APPEND files "${library}")
     endif()
+  endforeach()
+  foreach(binary IN LISTS binaries)
+    patch(${renames} "${binary}")
   endforeach()
   execute_process(
     COMMAND "@Python_EXECUTABLE@" "@CMAKE_CURRENT_LIST_DIR@/notices.py" "@SKBUILD_METADATA_DIR@/licenses/third-party"
