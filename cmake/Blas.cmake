@@ -1,4 +1,4 @@
-# OpenBLAS, as the target sumexp_blas. The Python package prefers the build in scipy-openblas32, which its wheel carries.
+# OpenBLAS. The Python package prefers the build in scipy-openblas32, which its wheel carries.
 if(SUMEXP_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
   execute_process(
@@ -7,9 +7,9 @@ if(SUMEXP_PYTHON)
 endif()
 find_package(OpenBLAS CONFIG REQUIRED HINTS ${blas_folder}/cmake/openblas)
 
-add_library(sumexp_blas INTERFACE IMPORTED GLOBAL)
-target_include_directories(sumexp_blas INTERFACE ${OpenBLAS_INCLUDE_DIRS})
-target_link_libraries(sumexp_blas INTERFACE ${OpenBLAS_LIBRARIES})
+# Only its one caller gets its flags. They differ from build to build, and would make ccache preprocess every source.
+target_link_libraries(sumexp PRIVATE ${OpenBLAS_LIBRARIES})
+set_source_files_properties(tensor/cpu/blas.cpp PROPERTIES INCLUDE_DIRECTORIES "${OpenBLAS_INCLUDE_DIRS}")
 if(OpenBLAS_LIBRARIES MATCHES "scipy_openblas")
-  target_compile_definitions(sumexp_blas INTERFACE SUMEXP_SCIPY_OPENBLAS)
+  set_source_files_properties(tensor/cpu/blas.cpp PROPERTIES COMPILE_DEFINITIONS SUMEXP_SCIPY_OPENBLAS)
 endif()

@@ -25,11 +25,14 @@ install_python_groups() {
 }
 
 set_up() {
-  install_system_packages g++ git ca-certificates ccache python3-dev python3-venv libhwy-dev libtbb-dev
+  install_system_packages g++ git ca-certificates ccache python3-dev python3-venv libhwy-dev libtbb-dev \
+    libgtest-dev libbenchmark-dev
   # The system's packages stay visible, so that a benchmark finds the peers installed there.
   [[ -x $venv/bin/pip ]] || python3 -m venv --system-site-packages "$venv"
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH CMAKE_GENERATOR=Ninja
   export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root
+  # All builds share their objects through ccache, to which c++ and the g++ that pip would choose are two compilers.
+  export CXX=${CXX:-c++}
   python -m pip install --quiet 'pip>=25.1'
   install_python_groups build
   site_packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
@@ -48,9 +51,11 @@ set_up_cuda() {
   export CUDACXX CUDAARCHS=${CUDAARCHS:-$(has_gpu && echo native || echo 90-real)}
 }
 
-# Takes a name for the build folder, a target, and CMake options.
+# Takes the name of a preset in CMakePresets.json, and any targets. Goes to the root, where CMake looks for presets.
 build() {
-  step "Building $2 in build-$1"
-  cmake -S "$root" -B "$root/build-$1" --log-level=WARNING -DPython_EXECUTABLE="$venv/bin/python" "${@:3}"
-  cmake --build "$root/build-$1" --target "$2" --parallel "$jobs"
+  step "Building build-$1"
+  cd "$root"
+  [[ $1 == sanitized ]] || rm -f python/sumexp/_core.*.so # it may be another preset's
+  cmake --preset "$1" --log-level=WARNING -DPython_EXECUTABLE="$venv/bin/python"
+  cmake --build --preset "$1" --parallel "$jobs" ${2:+--target "${@:2}"}
 }

@@ -1,7 +1,7 @@
 include(Blas)
 include(CpuDependencies)
 
-target_link_libraries(sumexp PRIVATE hwy::hwy TBB::tbb sumexp_blas)
+target_link_libraries(sumexp PRIVATE hwy::hwy TBB::tbb)
 
 # Every source in vector/ is compiled once for each instruction set. See runtime/cpu/targets.hpp.
 set(cpu_targets portable)

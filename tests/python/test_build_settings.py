@@ -51,7 +51,7 @@ def test_bulk_copies_on_sm_120_make_no_call_into_the_driver(tmp_path):
     if "sm_120" not in subprocess.check_output([NVCC, "--list-gpu-code"], text=True):
         pytest.skip("needs CUDA 12.8")
     source = """
-#include "cuda/device/async_copy.cuh"
+#include "runtime/cuda/async_copy.cuh"
 using namespace sumexp::gpu;
 __global__ void copy(const std::byte* x) { shared_at<ArrivalBarrier>(0)->load_in_bulk(128, x, 4096, false); }
 """
@@ -62,7 +62,7 @@ __global__ void copy(const std::byte* x) { shared_at<ArrivalBarrier>(0)->load_in
 @pytest.mark.parametrize("op", ["SoftmaxBackward", "LogSoftmaxBackward"])
 def test_the_general_backward_kernels_compile_for_sm_75(tmp_path, op):
     source = """
-#include "cuda/instances/row_kernels.cuh"
+#include "rows/cuda/row_kernels.cuh"
 using namespace sumexp;
 auto kernel() { return gpu::lanes_kernel<gpu::Variant<ops::OP, float, plan::kAnything>>; }
 """
