@@ -31,6 +31,7 @@ struct TargetSteps {
     kTemperatures,
     kLeader,  // the one target that the row kernels see
     kRowSum,  // of kLogpGrad
+    kAtPeak,  // how many places are at the peak, from the row's state
     kEntropy,
     kEntropyGrad,
     kArrays,
@@ -151,6 +152,8 @@ struct TargetSteps {
     const double slope = (1 - squashed * squashed) / temperature;
     const double own = at<double>(kClassSum, row, k);
     const double logp = load(kLogp, row, k);
+    const bool row_is_empty = logp == -ops::kInfinity && load(kAtPeak, row) == 0;
+    if (row_is_empty) return store(kGradient, row, place, 0);
     if (logp < -1) return store(kGradient, row, place, load(kSpread, row, k) + own * slope);
     // Near p = 1 those two terms cancel, but logp still has 1 - p to full precision.
     double others = at<double>(kRowSum, row) - own;

@@ -58,11 +58,13 @@ TEST_P(SeveralTargetsProperty, MatchesTheReference) {
     const auto through = [&](auto function) {
       return [&, function](int slice, const Shard& shard, const Context& context) {
         options.shard = shard;
+        if (rows.options.mask) options.mask = shards.slice_of(rows.options.mask->broadcast_to(rows.shape), slice);
         return function(shards.slice_of(*rows.x, slice), *targets.array, options, context);
       };
     };
     shards.exchange(through(token_logprobs_state), through(merge_token_logprobs_states));
     options.shard = shards.shard();
+    if (rows.options.mask) options.mask = shards.slice_of(rows.options.mask->broadcast_to(rows.shape));
 
     const DType accumulator = rows.rule.accumulator;
     const View logits = shards.slice_of(*rows.x);
@@ -102,6 +104,7 @@ TEST_P(SeveralTargetsProperty, MatchesTheReference) {
       std::vector<Bounded> terms(rows.width());
       for (std::int64_t j = 0; j < rows.width(); ++j) terms[j] = softmax.p[j] * softmax.log_p[j];
       entropy[row] = -sum_of(terms);
+      if (std::ranges::all_of(softmax.log_p, [](const Bounded& each) { return each.value == -kInf; })) continue;
       const Bounded total = kept.empty() ? Bounded() : sum_of(kept);
       for (std::int64_t j = 0; j < rows.width(); ++j) {
         const Bounded of_entropy = -softmax.p[j] * (softmax.log_p[j] + entropy[row]);
@@ -133,6 +136,16 @@ TEST_P(SeveralTargets, IgnoredRowsMayHoldAnything) {
   EXPECT_TRUE(holds(*result.entropy, {0, std::log(2)}));
   const Array grad = array({2, 2}, {kNan, 1, kNan, 1});
   EXPECT_TRUE(holds(token_logprobs_backward(grad, {}, logits, target, options, {}, context()), {0, 0, -0.5, 0.5}));
+}
+
+TEST_P(SeveralTargets, ARowWithNothingToSumHasNoGradient) {
+  const Array logits = array({2, 2}, {-kInf, -kInf, -kInf, 0});
+  const Array target = array({2, 2}, {0, 1, 0, 1}, DType::int64);
+  const Array mask = array({2}, {1, 1}, DType::boolean);
+  const LogprobOptions options{.mask = mask};
+  EXPECT_TRUE(holds(token_logprobs(logits, target, options, context()).logp, {-kInf, -kInf, -kInf, 0}));
+  const Tensor gradient = token_logprobs_backward(array({}, {1}), {}, logits, target, options, {}, context());
+  EXPECT_TRUE(holds(gradient, {0, 0, 1, -1}));
 }
 
 TEST_P(SeveralTargets, TakesEmptyArrays) {

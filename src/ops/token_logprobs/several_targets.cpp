@@ -95,6 +95,7 @@ Tensor SeveralTargets::gradient(const View& logp_grad, const std::optional<View>
   read_row_state(call_, whole, op_);
   call_.run();
   if (const View* array = options_.temperature.array()) bind_rows(kTemperatures, call_.floating(*array));
+  bind_rows(kAtPeak, whole.select(-1, 1));
   bind(kGradient, result);
   run(Step::scatter);
   return result;

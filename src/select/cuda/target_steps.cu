@@ -9,7 +9,7 @@
 namespace sumexp::gpu {
 namespace {
 
-constexpr int kThreads = 64;  // few, so that a step with one item a row still spreads over the GPU
+constexpr int kThreads = 64;
 
 struct Arguments {
   TargetSteps steps;
@@ -18,8 +18,8 @@ struct Arguments {
 
 __global__ void __launch_bounds__(kThreads) target_step_kernel(const __grid_constant__ Arguments arguments) {
   await_previous_kernel();
-  const std::int64_t stride = std::int64_t{gridDim.x} * kThreads;
-  for (std::int64_t item = blockIdx.x * kThreads + threadIdx.x; item < arguments.items; item += stride) {
+  const std::int64_t stride = std::int64_t{gridDim.x} * blockDim.x;
+  for (std::int64_t item = blockIdx.x * blockDim.x + threadIdx.x; item < arguments.items; item += stride) {
     arguments.steps(item);
   }
 }
@@ -29,8 +29,13 @@ __global__ void __launch_bounds__(kThreads) target_step_kernel(const __grid_cons
 void run_target_step(const TargetSteps& steps, std::int64_t items, Device device, const Context& context) {
   const DeviceGuard guard(device);
   for (const RowOperand& array : steps.arrays) note_use({array.data}, context.stream);
-  const auto blocks = static_cast<unsigned>(std::min<std::int64_t>(ceil_div<std::int64_t>(items, kThreads), 1 << 16));
-  launch(target_step_kernel, {steps, items}, {blocks, kThreads}, limits_of(device, context), context.stream);
+  const plan::DeviceLimits limits = limits_of(device, context);
+  // Threads that loop over a row's targets hold each other up in a warp, so they get as many warps as the GPU holds.
+  const bool loops = steps.targets >= 8 && steps.items_a_row() == 1;
+  const std::int64_t spread = ceil_div<std::int64_t>(items, 32 * limits.multiprocessors);
+  const auto threads = static_cast<int>(std::min<std::int64_t>(loops ? spread : kThreads, kThreads));
+  const auto blocks = static_cast<unsigned>(std::min<std::int64_t>(ceil_div<std::int64_t>(items, threads), 1 << 16));
+  launch(target_step_kernel, {steps, items}, {blocks, threads}, limits, context.stream);
 }
 
 }  // namespace sumexp::gpu
