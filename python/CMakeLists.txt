@@ -16,7 +16,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_core PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack_folder}/include)
 target_compile_definitions(_core PRIVATE SUMEXP_VERSION="${PROJECT_VERSION}" SUMEXP_HAS_CUDA=$<BOOL:${SUMEXP_CUDA}>)
-target_link_libraries(_core PRIVATE sumexp Python::NumPy)
+# Nothing names the definitions, which enter the table as they load.
+target_link_libraries(_core PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,sumexp> Python::NumPy)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)

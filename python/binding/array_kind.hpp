@@ -35,6 +35,8 @@ class ArrayKind {
   virtual std::optional<Tensor> read(nb::handle array) = 0;
   // Whether the array stands for a number, and so leaves the kind of the results to other arguments.
   [[nodiscard]] virtual bool is_number(nb::handle /*array*/) const { return false; }
+  // Whether integers serve as scores, which are then float64, as in SciPy.
+  [[nodiscard]] virtual bool promotes_integers() const { return false; }
   // Where the library queues its own work on a GPU.
   virtual CUstream_st* stream(Device /*device*/) { return nullptr; }
   // The threads that the library works on, if sumexp should use those and keep to their number.

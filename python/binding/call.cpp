@@ -1,9 +1,9 @@
-// The half of Call that deals with arrays and memory.
 #include "binding/call.hpp"
 
 #include "binding/numpy_kind.hpp"
 #include "binding/planning.hpp"
 #include "binding/torch_kind.hpp"
+#include "core/description.hpp"
 #include "sumexp/storage.hpp"
 #include "tensor/map_call.hpp"
 
@@ -24,25 +24,32 @@ bool same_layout(const View& a, const View& b) {
 
 }  // namespace
 
-Call::Call(const char* name, const nb::tuple& arguments) : name_(name), arguments_(arguments) {
+void fail_type(nb::handle object, const char* role, const char* expected) {
+  const auto shown = nb::steal<nb::str>(PyUnicode_FromFormat("%.60R", object.ptr()));
+  if (!shown.is_valid()) throw nb::python_error();
+  fail(ErrorKind::type, role, " must be ", expected, ", not ", shown.c_str());
+}
+
+Call::Call(const char* name, const nb::tuple& arguments, nb::handle out)
+    : name_(name), arguments_(arguments), out_(out) {
   for (const nb::handle argument : arguments) {
     ArrayKind* const kind = ArrayKind::of(argument);
     if (kind == nullptr || kind->is_number(argument)) continue;
     kind_ = kind;
-    break;
+    return;
   }
+  kind_ = ArrayKind::of(out);
+  if (kind_ == nullptr) kind_ = &numpy_kind();
 }
 
 std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* role) {
   ArrayKind* kind = ArrayKind::of(object);
   if (kind == nullptr) return {};
-  if (kind_ == nullptr) kind_ = kind;
   try {
     std::optional<Tensor> tensor = kind->read(object);
     if (tensor && tensor->device().is_cuda() && kind != kind_) {
       // The two libraries' streams are not ordered against each other.
-      sumexp::fail(ErrorKind::type, "it is ", kind->name(), " on ", tensor->device(), ", but the input is ",
-                   kind_->name());
+      fail(ErrorKind::type, "it is ", kind->name(), " on ", tensor->device(), ", but the input is ", kind_->name());
     }
     return tensor;
   } catch (const Error& error) {
@@ -70,11 +77,16 @@ Call::Plain Call::read_plain(nb::handle object, const char* role) {
 View Call::read(nb::handle object, const char* role) {
   View view = read_plain(object, role).view;
   if (!device_.is_cuda() || view.rank() != 0 || view.device().is_cuda()) return view;
+  if (is_description(view)) return description(view.dtype(), {}, {}, device_);
   // A copy would wait for the GPU, and could not be captured in a graph.
   const Context prepared = context();
   View scalar = empty({}, view.dtype(), device_, prepared);
   fill(scalar, view.data(), prepared);
   return scalar;
+}
+
+Tensor Call::lend(nb::handle object, const char* role) {
+  return {lent_.emplace_back(read_plain(object, role)).view, nullptr};
 }
 
 Tensor Call::share(nb::handle object, const char* role) {
@@ -83,12 +95,12 @@ Tensor Call::share(nb::handle object, const char* role) {
   return {view, std::shared_ptr<PyObject>(array.inc_ref().ptr(), release_object)};
 }
 
-View Call::out(const char* role) {
-  out_ = next();
+std::optional<View> Call::read_out() {
+  if (out_.is_none()) return {};
   ArrayKind* const kind = ArrayKind::of(out_);
-  if (kind == nullptr && !nb::isinstance(out_, imported<"numpy", "ndarray">())) fail_type(out_, role, "an array");
-  if (kind != nullptr) named(name_, [&] { kind->check_writable(out_); });
-  Plain plain = read_plain(out_, role);
+  if (kind == nullptr && !nb::isinstance(out_, imported<"numpy", "ndarray">())) fail_type(out_, "out", "an array");
+  if (kind != nullptr) kind->check_writable(out_);
+  Plain plain = read_plain(out_, "out");
   if (!plain.array.is(out_)) out_copy_ = plain.array;
   return std::move(plain.view);
 }
@@ -103,7 +115,6 @@ nb::object Call::written() {
 }
 
 Context Call::context() {
-  if (kind_ == nullptr) kind_ = &numpy_kind();
   Context context(device_.is_cuda() ? kind_->stream(device_) : nullptr);
   if (kind_->allocates()) context.allocator = this;
   apply_planning(context);
@@ -120,6 +131,9 @@ Tensor Call::allocate(const Dims& shape, const Dims& strides, DType dtype, Devic
 nb::object Call::wrap(const Tensor& result) {
   const auto* owner = std::get_deleter<ArrayOwner>(result.owner());
   if (owner != nullptr && same_layout(owner->whole, result)) return nb::borrow(owner->array);
+  for (const auto& [view, array] : lent_) {
+    if (same_layout(view, result)) return nb::borrow(array);
+  }
   return kind_->place(kind_->adopt(result), arguments_);
 }
 

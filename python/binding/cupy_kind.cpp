@@ -5,12 +5,6 @@
 namespace sumexp::python {
 namespace {
 
-Dims to_dims(const nb::tuple& values) {
-  Dims dims;
-  for (const nb::handle value : values) dims.push_back(nb::cast<std::int64_t>(value));
-  return dims;
-}
-
 class CuPyKind : public ArrayKind {
  public:
   CuPyKind() noexcept : ArrayKind("a CuPy array") {}
@@ -18,12 +12,12 @@ class CuPyKind : public ArrayKind {
   std::optional<Tensor> read(nb::handle array) override {
     const nb::object memory = array.attr(interned<"data">());
     const DType dtype = from_numpy_dtype(nb::getattr(array, interned<"dtype">()));
-    Dims strides = to_dims(nb::cast<nb::tuple>(array.attr(interned<"strides">())));
+    Dims strides = from_tuple(array.attr(interned<"strides">()));
     for (std::int64_t& stride : strides) {
       if (stride % size_of(dtype) != 0) return {};
       stride /= size_of(dtype);
     }
-    const Dims shape = to_dims(nb::cast<nb::tuple>(array.attr(interned<"shape">())));
+    const Dims shape = from_tuple(array.attr(interned<"shape">()));
     const Device device = cuda(nb::cast<int>(memory.attr(interned<"device_id">())));
     return Tensor({pointer_of<void>(memory), dtype, shape, strides, device}, nullptr);
   }
@@ -32,6 +26,7 @@ class CuPyKind : public ArrayKind {
     return pointer_of<CUstream_st>(imported<"cupy.cuda", "get_current_stream">()(device.index));
   }
 
+  [[nodiscard]] bool promotes_integers() const override { return true; }
   [[nodiscard]] bool allocates() const override { return true; }
 
   Allocation allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override {

@@ -37,6 +37,8 @@ class NumPyKind : public ArrayKind {
     return PyArray_NDIM(reinterpret_cast<PyArrayObject*>(array.ptr())) == 0;
   }
 
+  [[nodiscard]] bool promotes_integers() const override { return true; }
+
   // A 0-d result becomes a scalar, as from NumPy's own functions.
   nb::object adopt(const Tensor& tensor) override {
     Dims strides = tensor.strides();

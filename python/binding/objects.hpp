@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <string_view>
+#include <vector>
 
 #include "binding/interpreter.hpp"
 #include "sumexp/dims.hpp"
@@ -14,22 +15,23 @@ namespace sumexp::python {
 
 template <std::size_t kSize>
 struct Literal {
-  constexpr Literal(const char (&text)[kSize]) { std::copy_n(text, kSize, letters.begin()); }
+  constexpr Literal(const char (&text)[kSize]) { std::copy_n(text, kSize, characters.begin()); }
 
-  std::array<char, kSize> letters{};
+  std::array<char, kSize> characters{};
 };
 
 // An attribute of a module, imported at first use and never released.
 template <Literal kModule, Literal kName>
 nb::handle imported() {
   static nb::handle found;  // set apart from its initialisation, whose lock could deadlock with the GIL
-  if (!found.is_valid()) found = nb::getattr(import_module(kModule.letters.data()), kName.letters.data()).release();
+  if (!found.is_valid())
+    found = nb::getattr(import_module(kModule.characters.data()), kName.characters.data()).release();
   return found;
 }
 
 template <Literal kText>
 nb::handle interned() {
-  static const nb::handle text = PyUnicode_InternFromString(kText.letters.data());
+  static const nb::handle text = PyUnicode_InternFromString(kText.characters.data());
   return text;
 }
 
@@ -52,6 +54,12 @@ inline bool is_refusal(const nb::python_error& error, std::string_view own_funct
   return std::ranges::any_of(
       std::array{PyExc_TypeError, PyExc_ValueError, PyExc_OverflowError, PyExc_BufferError, PyExc_RuntimeError},
       [&](PyObject* type) { return error.matches(type); });
+}
+
+inline Dims from_tuple(nb::handle values) {
+  std::vector<std::int64_t> dims;
+  for (const nb::handle value : values) dims.push_back(nb::cast<std::int64_t>(value));
+  return Dims(dims);
 }
 
 // Each of `dims` times `scale`.

@@ -1,10 +1,10 @@
 // sumexp.Tensor, whose work runs on the default stream. sumexp/_tensor.py derives the public class from this one.
 #include <nanobind/stl/optional.h>
 
-#include "binding/call.hpp"
 #include "binding/dlpack.hpp"
 #include "binding/module.hpp"
 #include "binding/numpy_kind.hpp"
+#include "binding/options.hpp"
 #include "sumexp/storage.hpp"
 
 namespace sumexp::python {
@@ -67,53 +67,62 @@ const Definitions kClass([](nb::module_& module) {
   module.def("synchronize", [](std::int64_t gpu) { synchronize(device_of(gpu)); }, nb::call_guard<WithoutGil>());
 });
 
-template <auto kMake>
-nb::object make(Call& call) {
-  const Dims shape = call.dims("shape");
-  const DType dtype = call.dtype("dtype");
-  return to_python(kMake(shape, dtype, device_of(call.integer("device")), {}));
+// Defines `_core.<name>(*arguments)`. Errors start with `name_in_errors`.
+template <class Body>
+void define(nb::module_& module, const char* name, const char* name_in_errors, Body body) {
+  const auto function = [=](const nb::args& arguments) -> nb::object {
+    Call call(name_in_errors, arguments);
+    return named(name_in_errors, [&] { return body(call, arguments); });
+  };
+  module.def(name, function, nb::call_guard<InCall>());
 }
 
-const Kernel kEmpty("empty", make<empty>);
-const Kernel kZeros("zeros", make<zeros>);
-const Kernel kFromNumPy("from_numpy", [](Call& call) { return to_python(call.share(call.next(), "array")); });
-const Kernel kToNumPy("to_numpy", [](Call& call) { return numpy_kind().adopt(call.share(call.next(), "tensor")); });
-
-const Kernel kFromDLPack("from_dlpack", [](Call& call) {
-  return to_python(named("from_dlpack", [&] { return from_capsule(call.next()); }));
-});
-
-const Kernel kForDLPack("for_dlpack", [](Call& call) {
-  call.rename("from_dlpack");
-  return nb::borrow(call.plain(call.next(), "the array"));
-});
-
-const Kernel kPermute("transpose", [](Call& call) {
-  const Tensor x = call.share(call.next(), "x");
-  return to_python(x.permute(call.dims("axes")));
-});
-
-const Kernel kReshape("reshape", [](Call& call) {
-  const Tensor x = call.share(call.next(), "x");
-  const Dims shape = call.dims("shape");
-  return to_python(call.run([&](const Context& context) { return reshape(x, shape, context); }));
-});
-
-const Kernel kToDevice("to_device", [](Call& call) {
-  const View x = call.array("x");
-  const Device device = device_of(call.integer("device"));
-  const Tensor moved = [&] {
-    const WithoutGil released;
-    return to_device(x, device);
-  }();
-  return to_python(moved);
-});
-
-const Kernel kAssign("assign", [](Call& call) {
-  const View out = call.out("out");
-  const View source = call.array("the value");
-  call.run([&](const Context& context) { copy(source, out, context); });
-  return call.written();
+const Definitions kFunctions([](nb::module_& module) {
+  using Given = const nb::args&;
+  for (const auto& [name, make] : {std::pair{"empty", &empty}, std::pair{"zeros", &zeros}}) {
+    define(module, name, name, [make = make](Call& call, Given given) {
+      const Dims shape = to_dims(call, given[0], "shape");
+      return to_python(make(shape, to_dtype(given[1], "dtype"), device_of(nb::cast<int>(given[2])), {}));
+    });
+  }
+  define(module, "from_numpy", "from_numpy",
+         [](Call& call, Given given) { return to_python(call.share(given[0], "array")); });
+  define(module, "to_numpy", "to_numpy",
+         [](Call& call, Given given) { return numpy_kind().adopt(call.share(given[0], "tensor")); });
+  define(module, "from_capsule", "from_dlpack", [](Call&, Given given) { return to_python(from_capsule(given[0])); });
+  define(module, "with_memory", "from_dlpack",
+         [](Call& call, Given given) { return nb::borrow(call.plain(given[0], "the array")); });
+  define(module, "transpose", "transpose", [](Call& call, Given given) {
+    return to_python(call.share(given[0], "x").permute(to_dims(call, given[1], "axes")));
+  });
+  define(module, "reshape", "reshape", [](Call& call, Given given) {
+    const Tensor x = call.share(given[0], "x");
+    const Dims shape = to_dims(call, given[1], "shape");
+    const Context context = call.context();
+    return to_python(call.run([&] { return reshape(x, shape, context); }));
+  });
+  define(module, "broadcast_to", "broadcast_to", [](Call& call, Given given) {
+    const Tensor x = call.share(given[0], "x");
+    const View wide = x.broadcast_to(to_dims(call, given[1], "shape"), to_axis(call, given[2], "ignore_last_dims"));
+    const bool writable = wide.writable() && !wide.broadcasted();
+    return call.wrap({{wide.data(), wide.dtype(), wide.shape(), wide.strides(), wide.device(), writable}, x.owner()});
+  });
+  define(module, "to_device", "to_device", [](Call& call, Given given) {
+    const View x = call.read(given[0], "x");
+    const Device device = device_of(nb::cast<int>(given[1]));
+    const Tensor moved = [&] {
+      const WithoutGil released;
+      return to_device(x, device);
+    }();
+    return to_python(moved);
+  });
+  define(module, "assign", "assign", [](Call& call, Given given) {
+    const View out = call.read(given[0], "out");
+    const View source = call.read(given[1], "the value");
+    const Context context = call.context();
+    call.run([&] { copy(source, out, context); });
+    return nb::none();
+  });
 });
 
 }  // namespace

@@ -7,6 +7,8 @@
 #include "binding/torch_threads.hpp"
 #include "core/fail.hpp"
 #include "runtime/cpu/memory.hpp"
+#include "runtime/cuda/capture_id.hpp"
+#include "runtime/devices.hpp"
 #include "sumexp/gpu.hpp"
 
 // Only PyTorch's Python API is used, so the extension is built without it and serves all its versions.
@@ -211,36 +213,37 @@ bool is_plain_input(nb::handle tensor) {
          (device == kDLCPU || (device == kDLCUDA && !cuda_unusable_reason(described.device.device_id)));
 }
 
+// Identifies the CUDA graph that the current stream of a GPU is being captured into; 0 for none.
+std::uint64_t capture_id(int index) {
+  if constexpr (kHasCuda) return gpu::capture_id(cuda(index), kind.stream(cuda(index)));
+  return 0;
+}
+
 const Definitions kTorch([](nb::module_& module) {
+  module.def("capture_id", capture_id);
   module.def("is_plain_input", is_plain_input, nb::arg().none(), nb::call_guard<InCall>());
 });
 
 }  // namespace
 
-void check_before_dispatch(nb::handle name, const nb::tuple& arguments) {
-  const nb::object operation = imported<"sumexp._torch", "OPERATIONS">()[name];
-  const nb::list roles(nb::getattr(operation, "parameters"));
-  const nb::str called(name);
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const nb::handle tensor = arguments[i];
-    if (!is_plain_type(tensor.type()) || !nb::cast<bool>(private_name<"has_storage">()(tensor))) continue;
-    const bool is_out = i >= roles.size();
-    if (is_out) named(called.c_str(), [&] { kind.check_writable(tensor); });
-    if (nb::cast<bool>(tensor.attr("is_meta"))) continue;
-    try {
-      check_memory(tensor, describe(tensor));
-    } catch (const Error& error) {
-      const std::string role = is_out ? "out" : nb::str(roles[i]).c_str();
-      fail(error.kind(), called.c_str(), ": cannot take ", role, ": ", error.what());
-    } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): the dispatcher may still take it
-    }
+void check_before_dispatch(nb::handle object, const char* role, bool is_out) {
+  if (!is_plain_type(object.type()) || !nb::cast<bool>(private_name<"has_storage">()(object))) return;
+  if (is_out) kind.check_writable(object);
+  if (nb::cast<bool>(object.attr("is_meta"))) return;
+  try {
+    check_memory(object, describe(object));
+  } catch (const Error& error) {
+    fail(error.kind(), "cannot take ", role, ": ", error.what());
+  } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): the dispatcher may still take it
   }
 }
 
-TorchLayer torch_layer_for(const nb::tuple& arguments) {
+TorchLayer torch_layer_for(const nb::tuple& arguments, nb::handle out) {
   bool has_tensor = false;
   bool requires_grad = false;
-  for (const nb::handle argument : arguments) {
+  const std::size_t count = arguments.size();
+  for (std::size_t i = 0; i <= count; ++i) {
+    const nb::handle argument = i < count ? PyTuple_GET_ITEM(arguments.ptr(), i) : out;
     if (ArrayKind::of(argument) != &kind) continue;
     if (!is_plain_type(argument.type())) return TorchLayer::dispatcher;
     has_tensor = true;

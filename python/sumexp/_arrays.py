@@ -1,12 +1,12 @@
 """The work around a softmax: copies, broadcasting, binary operations and matmul, by NumPy's rules."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from sumexp._call import call
-from sumexp._core import TensorBase
+from sumexp import _core
+from sumexp._call import call, call_with, operation, wanted_among
 from sumexp._loaded import loaded
 from sumexp._types import Array, DType
 
@@ -16,18 +16,18 @@ def _is_torch(x: Array) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def contiguous(x: Array) -> Array:
-    """`x` in C order: itself if it is already, and otherwise a copy."""
-    if _is_torch(x) or isinstance(x, TensorBase):
+def contiguous(x: Array, *, out: Array | None = None) -> Array:
+    """`x` in C order: itself if it is already, and otherwise a copy. `out` always gets one."""
+    if _is_torch(x) or isinstance(x, _core.TensorBase):
         is_ready = x.is_contiguous()
     else:
         is_ready = type(x) is np.ndarray and x.flags.carray and x.dtype.isnative and x.dtype.kind in "biuf"
-    return x if is_ready else call("contiguous", x)
+    return x if is_ready and out is None else call("contiguous", (x,), out)
 
 
-def astype(x: Array, dtype: DType) -> Array:
+@operation()
+def astype(x: Array, dtype: DType, *, out: Array | None = None) -> Array:
     """A copy in another dtype, with x's order of dimensions. Floats round to nearest even, and to integers toward 0."""
-    return call("astype", x, dtype)
 
 
 def broadcast_to(x: Array, shape: int | Sequence[int], ignore_last_dims: int = 0) -> Array:
@@ -40,17 +40,29 @@ def broadcast_to(x: Array, shape: int | Sequence[int], ignore_last_dims: int = 0
         from sumexp._torch.arrays import expand
 
         return expand(x, shape, ignore_last_dims)
-    return call("broadcast_to", x, shape, ignore_last_dims)
+    return _core.broadcast_to(x, shape, ignore_last_dims)
 
 
-def sum_to(x: Array, shape: int | Sequence[int]) -> Array:
+@operation()
+def sum_to(x: Array, shape: int | Sequence[int], *, out: Array | None = None) -> Array:
     """The reverse of broadcasting: sums over the dimensions that `shape` lacks or has as 1."""
-    return call("sum_to", x, shape)
 
 
+@operation()
 def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """The matrix product, for floats. Halves accumulate in float32, and broadcast batches are never copied out."""
-    return call("matmul", a, b, out)
+
+
+def _run_for_each(name: str, arguments: tuple[Any, ...], wanted: Collection[str]) -> tuple[Any, ...]:
+    names = wanted_among(name, ("a", "b"), wanted)
+    return tuple(call_with(name, arguments, in_b=each == "b") if each in names else None for each in "ab")
+
+
+@operation(_run_for_each)
+def matmul_backward(  # type: ignore[empty-body]
+    grad: Array, a: Array, b: Array, *, wanted: Collection[str] = ("a", "b")
+) -> tuple[Array, Array]:
+    """The gradients of `matmul` in `a` and `b`, each with its operand's shape and dtype; None for any not `wanted`."""
 
 
 class BinaryFunction(Protocol):
@@ -59,7 +71,7 @@ class BinaryFunction(Protocol):
 
 def _binary(name: str, meaning: str) -> BinaryFunction:
     def function(a: Array, b: Array, *, out: Array | None = None) -> Array:
-        return call(name, a, b, out)
+        return call(name, (a, b), out)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{meaning}, with NumPy's broadcasting and type promotion. Either operand may be a number."

@@ -1,8 +1,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import sumexp
-from sumexp import _core
+from sumexp import _arrays, _core, _linear_head, _losses, _softmax
+from sumexp._table import TABLE
+
+_FUNCTIONS = {
+    name: function
+    for module in (_softmax, _losses, _linear_head, _arrays)
+    for name, function in vars(module).items()
+    if name in TABLE or name == "broadcast_to"
+}
 
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -10,7 +17,7 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
     The arguments are checked as in the call itself, but nothing is computed or written.
     """
-    function = getattr(sumexp, op, None) if isinstance(op, str) else op
+    function = _FUNCTIONS.get(op) if isinstance(op, str) else op
     if not callable(function):
         raise ValueError(f"explain: {op!r} is not a function of sumexp")
     return _core.explain(lambda: function(*args, **kwargs)).rstrip() or "nothing to compute"

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,11 +16,6 @@ from sumexp._types import Array, DType
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
 _DLPACK_DEFAULT_STREAM, _DLPACK_NO_STREAM = 1, -1
-
-
-def _run(name: str, *arguments: Any) -> Tensor:
-    result: Tensor = _core.run_kernel(name, arguments)
-    return result
 
 
 def _gpu_of(operation: str, device: object) -> int:
@@ -76,11 +71,11 @@ class Tensor(_core.TensorBase):
     def to_device(self, device: str) -> Tensor:
         """Itself if it is on that device, and otherwise a copy. `device` is "cpu", "cuda" or "cuda:N"."""
         gpu = _gpu_of("to_device", device)
-        return self if gpu == self._gpu else _run("to_device", self, gpu)
+        return self if gpu == self._gpu else _core.to_device(self, gpu)
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with the dimensions in this order, or by default reversed, as in NumPy."""
-        return _run("transpose", self, axes[0] if len(axes) == 1 else axes or tuple(reversed(range(self.ndim))))
+        return _core.transpose(self, axes[0] if len(axes) == 1 else axes or tuple(reversed(range(self.ndim))))
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         axes = list(range(self.ndim))
@@ -91,10 +86,10 @@ class Tensor(_core.TensorBase):
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """A view where strides can express the new shape, and otherwise a copy. One size may be -1."""
-        return _run("reshape", self, shape[0] if len(shape) == 1 else shape)
+        return _core.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def astype(self, dtype: DType) -> Tensor:
-        return _run("astype", self, dtype)
+        return cast("Tensor", _arrays.astype(self, dtype))
 
     def item(self) -> Any:
         return to_numpy(self).item()
@@ -125,7 +120,7 @@ class Tensor(_core.TensorBase):
         return view
 
     def __setitem__(self, key: Any, value: Array) -> None:
-        _run("assign", self[key], np.asarray(value, self.dtype) if isinstance(value, int | float) else value)
+        _core.assign(self[key], np.asarray(value, self.dtype) if isinstance(value, int | float) else value)
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -174,16 +169,16 @@ class Tensor(_core.TensorBase):
                 raise BufferError(f"__dlpack__: cannot share a Tensor on {self.device} with device {dl_device}")
             shared = self.to_device("cpu" if dl_device[0] == _DLPACK_CPU else f"cuda:{dl_device[1]}")
         elif copy:
-            shared = _run("contiguous", self)
+            shared = _core.execute("contiguous", (self,))
         elif not is_versioned and not self._writable:  # such a capsule cannot say that it is read-only
             if copy is False:
                 raise BufferError("__dlpack__: a read-only Tensor can be shared only with max_version=(1, 0) or later")
-            shared = _run("contiguous", self)
+            shared = _core.execute("contiguous", (self,))
         consumer = None if stream == _DLPACK_NO_STREAM else stream or _DLPACK_DEFAULT_STREAM
         return shared._capsule(is_versioned, consumer)
 
     def __neg__(self) -> Tensor:
-        return _run("multiply", self, -1, None) if self.dtype.kind not in "ub" else _run("subtract", False, self, None)
+        return self * -1 if self.dtype.kind not in "ub" else False - self
 
     __add__, __radd__, __iadd__ = _operators(_arrays.add)
     __sub__, __rsub__, __isub__ = _operators(_arrays.subtract)
@@ -211,7 +206,7 @@ def from_numpy(array: Array) -> Tensor:
     """A Tensor on the CPU that shares the array's memory. An unaligned or byte-swapped array is copied."""
     if not isinstance(array, np.ndarray) and hasattr(array, "__dlpack__"):
         raise TypeError(f"from_numpy: use from_dlpack for a {type(array).__name__}")
-    return _run("from_numpy", array)
+    return _core.from_numpy(array)
 
 
 def from_dlpack(array: Array) -> Tensor:
@@ -221,7 +216,7 @@ def from_dlpack(array: Array) -> Tensor:
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"from_dlpack: a {type(array).__name__} has no __dlpack__")
     if loaded.torch is not None and isinstance(array, loaded.torch.Tensor):
-        array = _run("for_dlpack", array)  # PyTorch exports even a tensor that has no memory
+        array = _core.with_memory(array)  # PyTorch exports even a tensor that has no memory
     stream = _DLPACK_DEFAULT_STREAM if array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 3))
@@ -229,7 +224,7 @@ def from_dlpack(array: Array) -> Tensor:
         if "max_version" not in str(error):
             raise
         capsule = array.__dlpack__(stream=stream)
-    return _run("from_dlpack", capsule)
+    return _core.from_capsule(capsule)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -238,18 +233,18 @@ def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
         raise TypeError(f"to_numpy: expected a sumexp.Tensor, not a {type(tensor).__name__}")
     if tensor.ndim == 0:
         return to_numpy(tensor[None]).reshape(())
-    array: np.ndarray[Any, Any] = _core.run_kernel("to_numpy", (tensor.to_device("cpu"),))
+    array: np.ndarray[Any, Any] = _core.to_numpy(tensor.to_device("cpu"))
     return array
 
 
 def empty(shape: int | Sequence[int], dtype: DType = "float32", device: str = "cpu") -> Tensor:
     """A new Tensor in C order, with undefined values."""
-    return _run("empty", shape, dtype, _gpu_of("empty", device))
+    return _core.empty(shape, dtype, _gpu_of("empty", device))
 
 
 def zeros(shape: int | Sequence[int], dtype: DType = "float32", device: str = "cpu") -> Tensor:
     """A new Tensor of zeros, in C order."""
-    return _run("zeros", shape, dtype, _gpu_of("zeros", device))
+    return _core.zeros(shape, dtype, _gpu_of("zeros", device))
 
 
 def synchronize(device: str = "cuda") -> None:

@@ -98,6 +98,21 @@ def example_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return number.node.hint
 
 
+def made_up(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """Its value if every symbol were the same large size."""
+    return number.node.pytype(number.node.expr.subs(dict.fromkeys(number.node.expr.free_symbols, 64)))
+
+
+def as_graph_break(error: Exception) -> Exception:
+    """torch.compile would wrap the error in one of its own. After a graph break, the plain call raises it instead.
+
+    With `fullgraph=True` the break itself is raised, so it is of the error's class too.
+    """
+    broken = type(type(error).__name__, (torch._dynamo.exc.Unsupported, type(error)), {})
+    result: Exception = broken(str(error))
+    return result
+
+
 def is_float_input(number: torch.SymFloat) -> bool:
     """Whether it depends on a float that the compiled function is given, rather than on sizes alone."""
     return not all(symbol.is_integer for symbol in number.node.expr.free_symbols)

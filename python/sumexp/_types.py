@@ -13,4 +13,5 @@ Group: TypeAlias = Any
 """A torch.distributed process group, or None."""
 
 Axes: TypeAlias = int | Sequence[int] | None
+Window: TypeAlias = tuple[int | None, int | None] | None
 Reduction: TypeAlias = Literal["mean", "sum", "none"]

@@ -24,10 +24,22 @@ int checked_axis(std::int64_t axis, int rank) {
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
-Dims dense_strides(const Dims& shape, const Dims& like) {
-  check_shape(shape);
+std::uint32_t axis_bits(const std::optional<Dims>& axes, int rank) {
+  const std::uint32_t all = (1U << rank) - 1;
+  if (!axes) return all;
+  std::uint32_t bits = 0;
+  for (const std::int64_t axis : *axes) {
+    // A 0-d array is a row of one place.
+    const std::uint32_t bit = rank == 0 && (axis == 0 || axis == -1) ? 1U : 1U << checked_axis(axis, rank);
+    if ((bits & bit) != 0) fail(ErrorKind::value, "axis ", axis, " is repeated in ", *axes);
+    bits |= bit;
+  }
+  return bits & all;
+}
+
+std::array<int, kMaxRank> dense_order(const Dims& shape, const Dims& like) {
   const int rank = shape.size();
-  std::array<int, kMaxRank> order{};  // the innermost first
+  std::array<int, kMaxRank> order{};
   for (int i = 0; i < rank; ++i) order[i] = rank - 1 - i;
   const auto is_ordered = [&](int d) { return like[d] != 0 && shape[d] > 1; };
   for (int i = 0; i < rank; ++i) {
@@ -35,9 +47,15 @@ Dims dense_strides(const Dims& shape, const Dims& like) {
       if (is_ordered(order[j]) && std::abs(like[order[j]]) < std::abs(like[order[i]])) std::swap(order[i], order[j]);
     }
   }
+  return order;
+}
+
+Dims dense_strides(const Dims& shape, const Dims& like) {
+  check_shape(shape);
+  const std::array<int, kMaxRank> order = dense_order(shape, like);
   Dims strides = shape;
   std::int64_t stride = 1;
-  for (int i = 0; i < rank; ++i) {
+  for (int i = 0; i < shape.size(); ++i) {
     strides[order[i]] = stride;
     stride *= std::max<std::int64_t>(shape[order[i]], 1);
   }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -26,6 +28,12 @@ void check_shape(const Dims& shape);
 
 // The axis counted from the front. Throws if it is out of range.
 int checked_axis(std::int64_t axis, int rank);
+
+// A bit for each of the axes, or for all if there is no list. Throws for one that is out of range or repeated.
+std::uint32_t axis_bits(const std::optional<Dims>& axes, int rank);
+
+// The dimensions in the order of the strides `like`, the innermost first.
+std::array<int, kMaxRank> dense_order(const Dims& shape, const Dims& like);
 
 // Dense strides with the dimensions in the order of `like`. Those that `like` broadcasts stay where C order has them.
 Dims dense_strides(const Dims& shape, const Dims& like);

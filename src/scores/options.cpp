@@ -6,26 +6,27 @@
 #include "core/broadcast.hpp"
 #include "core/checks.hpp"
 #include "core/convert.hpp"
+#include "core/description.hpp"
 #include "core/fail.hpp"
 #include "core/layout.hpp"
 
 namespace sumexp {
 namespace {
 
-void check_positive(double value, const char* role) {
-  if (!(value > 0 && std::isfinite(value))) fail(ErrorKind::value, role, " must be finite and positive, not ", value);
+void check_positive(double value, const char* name) {
+  if (!(value > 0 && std::isfinite(value))) fail(ErrorKind::value, name, " must be finite and positive, not ", value);
 }
 
-void check_integer(const View& view, const char* role) {
+void check_integer(const View& view, const char* name) {
   if (is_floating(view.dtype()) || view.dtype() == DType::boolean) {
-    fail(ErrorKind::type, role, " must be integers, not ", view.dtype());
+    fail(ErrorKind::type, name, " must be integers, not ", view.dtype());
   }
 }
 
 // Only the CPU can look inside an array without waiting. On a GPU, a bad value makes its row NaN.
 template <class T, class Check>
 void check_values(const View& view, Check check) {
-  if (view.device().is_cuda()) return;
+  if (view.device().is_cuda() || is_description(view)) return;
   Dims shape = without_repeats(view, view.rank()).shape();
   Dims strides = view.strides();
   sort_and_merge(shape, std::array{&strides});
@@ -33,18 +34,6 @@ void check_values(const View& view, Check check) {
     const auto* values = static_cast<const Stored*>(view.data());
     for_each_offset(shape, strides, [&](std::int64_t offset) { check(convert<T>(values[offset])); });
   });
-}
-
-// The GPU's quick kernels take masks of single bytes. Narrowing a small one costs a large call next to nothing.
-void read_mask(RowCall& call, const View& mask) {
-  constexpr std::int64_t kLeastPlaces = 1 << 21;
-  constexpr std::int64_t kLeastUses = 64;
-  call.read_places(kMask, mask, "mask");
-  const std::int64_t places = call.shape().product();
-  if (!call.device().is_cuda() || size_of(mask.dtype()) == 1 || places < kLeastPlaces) return;
-  if (without_repeats(mask, mask.rank()).size() > places / kLeastUses) return;
-  const View& narrow = call.converted(mask, DType::boolean);
-  call.bind(kMask, buffer_of(narrow), broadcast_strides(narrow, call.shape(), "mask"));
 }
 
 void read_lengths(RowCall& call, const Numbers& lengths) {
@@ -88,6 +77,32 @@ void read_sink(RowCall& call, const Numbers& sink) {
 
 }  // namespace
 
+void list_scores(const table::Visitor& each, SoftmaxOptions& options) {
+  using enum table::Role;
+  each({"axis", &options.axis});
+  list_scaling(each, options);
+  each({"bias", &options.bias, broadcast});
+  each({"mask", &options.mask, mask});
+  each({"lengths", &options.lengths, per_row});
+  each({"causal", &options.causal});
+  each({"dtype", &options.dtype});
+  each({"window", &options.window, plain, 2});
+  each({"sink", &options.sink, per_row, 2});
+}
+
+// The GPU's quick kernels take masks of single bytes. Narrowing a small one costs a large call next to nothing.
+void read_mask(RowCall& call, const std::optional<View>& mask) {
+  constexpr std::int64_t kLeastPlaces = 1 << 21;
+  constexpr std::int64_t kLeastUses = 64;
+  if (!mask) return;
+  call.read_places(kMask, *mask, "mask");
+  call.settings().empty_is_zero = true;
+  const std::int64_t places = call.shape().product();
+  if (!call.device().is_cuda() || size_of(mask->dtype()) == 1 || places < kLeastPlaces) return;
+  if (without_repeats(*mask, mask->rank()).size() > places / kLeastUses) return;
+  call.read_places(kMask, call.converted(*mask, DType::boolean), "mask");
+}
+
 void read_scaling(RowCall& call, const Numbers& temperature, const std::optional<double>& softcap) {
   if (const View* array = temperature.array()) {
     if (array->dtype() == DType::float64) call.widen_for(DType::float64);
@@ -111,17 +126,17 @@ void read_scores(RowCall& call, const SoftmaxOptions& options) {
     call.read_places(kBias, call.floating(*options.bias), "bias");
     call.settings().biased = true;
   }
-  if (options.mask) read_mask(call, *options.mask);
+  read_mask(call, options.mask);
   if (options.lengths) read_lengths(call, *options.lengths);
   if (options.causal || options.window) read_window(call, options.window.value_or(Window{}), options.causal);
   if (options.sink) read_sink(call, *options.sink);
   call.settings().empty_is_zero = options.bias || options.mask || options.lengths || options.causal || options.window;
 }
 
-void read_targets(RowCall& call, const View& target) {
+void check_targets(RowCall& call, const View& target, const Dims& shape) {
   check_integer(target, "target");
-  check_same_shape(target, call.row_shape(), "target");
-  call.read_rows(kTarget, target, "target");
+  check_same_shape(target, shape, "target");
+  check_device(target, call.device(), "target");
   const std::int64_t classes = call.settings().classes;
   const std::int64_t ignored = call.settings().ignore_index;
   check_values<std::int64_t>(target, [=](std::int64_t index) {

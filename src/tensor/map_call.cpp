@@ -1,7 +1,6 @@
 #include "tensor/map_call.hpp"
 
 #include "core/layout.hpp"
-#include "rows/row_call.hpp"
 #include "runtime/devices.hpp"
 #include "tensor/cpu/map.hpp"
 #include "tensor/cuda/map.hpp"

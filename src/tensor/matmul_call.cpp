@@ -2,7 +2,6 @@
 
 #include "core/broadcast.hpp"
 #include "core/layout.hpp"
-#include "rows/row_call.hpp"
 #include "runtime/devices.hpp"
 #include "tensor/cpu/matmul.hpp"
 #include "tensor/cuda/matmul.hpp"

@@ -65,14 +65,6 @@ void copy(const View& source, const View& out, const Context& context) {
   });
 }
 
-Tensor contiguous(const View& x, const Context& context) {
-  return named("contiguous", [&] { return dense_copy(x, View::c_strides(x.shape()), x.dtype(), context); });
-}
-
-Tensor astype(const View& x, DType dtype, const Context& context) {
-  return named("astype", [&] { return dense_copy(x, dense_strides(x.shape(), x.strides()), dtype, context); });
-}
-
 Tensor to_device(const View& x, Device device, const Context& context) {
   return named("to_device", [&] {
     const Dims strides = dense_strides(x.shape(), x.strides());

@@ -17,15 +17,13 @@ import sumexp._torch.early_gradient
 @pytest.fixture
 def kernels(monkeypatch):
     """The kernels that run for an early gradient, each with whether it wrote into a given array."""
-    calls, run = [], sumexp._torch.early_gradient.run_kernel
+    calls, run = [], sumexp._torch.early_gradient.execute
 
-    def recording(name, arguments):
-        result = run(name, arguments)
-        if name != "capture_id":
-            calls.append((name, any(result is each for each in arguments)))
-        return result
+    def recording(name, arguments, out=None, internal=None):
+        calls.append((name, out is not None))
+        return run(name, arguments, out, internal)
 
-    monkeypatch.setattr(sumexp._torch.early_gradient, "run_kernel", recording)
+    monkeypatch.setattr(sumexp._torch.early_gradient, "execute", recording)
     return calls
 
 

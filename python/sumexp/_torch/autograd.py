@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from sumexp import _torch_private as private
+from sumexp._table import Role
 from sumexp._torch import formulas
 from sumexp._torch.batching import run_batched
-from sumexp._torch.layout import reduced_dims
-from sumexp._torch.operation import Arguments, Dropped, Operation, Role, as_tuple
+from sumexp._torch.formulas import reduced_dims
+from sumexp._torch.operation import Arguments, Dropped, Operation, as_tuple
 
 
 def needed_by(ctx: Any, operation: Operation) -> list[str]:
@@ -42,7 +43,7 @@ def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Coll
             places.append(i)
             tensors.append(values[i])
             values[i] = None
-    ctx.save_for_backward(*tensors, *as_tuple(result)[operation.kept_results])
+    ctx.save_for_backward(*tensors, *operation.kept(ctx, a, as_tuple(result), needed))
     ctx.kept = values, places, needed
 
 
@@ -76,7 +77,7 @@ def _without_unused_nan(operation: Operation, a: Arguments, grads: Sequence[Tens
     if operation.lead is None or any(map(private.is_legacy_batched, grads)):
         return a
     lead = getattr(a, operation.lead)
-    dims = reduced_dims(operation.name, a.axis, lead.dim())
+    dims = reduced_dims(a.axis, lead.dim())
     is_used = sum(
         formulas.row_sum(grad != 0, dims) if grad.dim() == lead.dim() else formulas.per_row(grad != 0, dims)
         for grad in grads

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import sumexp as sx
+from sumexp._call import call
 
 _PROJECTIONS = 4
 
@@ -32,8 +32,11 @@ def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
         return list(sizes)
     targets = gather(a.target.long(), group)
     differences = {"targets": (targets != targets[0]).any()}
-    if hidden is not None and hidden.shape[:-1] == a.target.shape:  # else the kernel says what is wrong
-        differences["hidden states"] = _hidden_states_differ(hidden.detach(), a.target != a.ignore_index, group)
+    if hidden is not None:
+        counted = a.target != a.ignore_index
+        counted = counted.any(-1) if counted.dim() == hidden.dim() else counted
+        if hidden.shape[:-1] == counted.shape:  # else the operation says what is wrong
+            differences["hidden states"] = _hidden_states_differ(hidden.detach(), counted, group)
     for what, differs in zip(differences, torch.stack(list(differences.values())).tolist(), strict=True):
         if differs:
             raise ValueError(
@@ -49,7 +52,7 @@ def _hidden_states_differ(hidden: Tensor, counted: Tensor, group: Any) -> Tensor
     steps = torch.arange(width * _PROJECTIONS, dtype=torch.float64, device=hidden.device)
     directions = (steps.square() + 1).sin().view(width, _PROJECTIONS) / math.sqrt(max(width, 1))
     # Compressed, a few huge features do not drown the others.
-    projected = sx.matmul(hidden.asinh(), directions.to(hidden.dtype)).float()
+    projected = call("matmul", (hidden.asinh(), directions.to(hidden.dtype))).float()
     projections = gather(torch.where(counted[..., None], projected, 0).nan_to_num(), group)
     tolerance = max(4 * torch.finfo(hidden.dtype).eps, 1e-5) * projections.abs().amax((0, -1), keepdim=True)
     return ((projections - projections[0]).abs() > tolerance).any()

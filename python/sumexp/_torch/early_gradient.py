@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sumexp import _torch_private as private
-from sumexp._core import run, run_kernel
+from sumexp._core import capture_id, execute, run
 from sumexp._torch import autograd, formulas, losses
 from sumexp._torch.arrays import multiply_or_zero
-from sumexp._torch.layout import accumulator, reduced_dims
+from sumexp._torch.formulas import accumulator, reduced_dims
 from sumexp._torch.losses import CROSS_ENTROPY, WITH_GRADIENT
 from sumexp._torch.operation import PLAIN_TYPES, Arguments
 
@@ -25,8 +25,7 @@ _OPTIONS = [i for i in CROSS_ENTROPY.arrays if i > 0]
 
 def capture_of(tensor: Tensor) -> int:
     """Identifies the CUDA graph that work on this tensor is being captured into; 0 for none."""
-    capture: int = run_kernel("capture_id", (tensor,)) if tensor.is_cuda else 0
-    return capture
+    return capture_id(tensor.get_device()) if tensor.is_cuda else 0
 
 
 def runs_once(ctx: Any, tensor: Tensor) -> bool:
@@ -94,7 +93,9 @@ def _harmless(scale: Any, logits: Tensor) -> Tensor | None:
 def _forward_to_gradient(ctx: Any, _logits: Tensor, a: Arguments, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradient is a result too, which ties it to the logits for higher derivatives."""
     is_traced = type(a.logits) not in PLAIN_TYPES
-    loss, gradient, row_losses = (run if is_traced else run_kernel)(WITH_GRADIENT.name, (scale, *a))
+    loss, gradient, row_losses = (run if is_traced else execute)(
+        WITH_GRADIENT.name, WITH_GRADIENT.taken_from(a, grad=scale)
+    )
     options = {i: a[i] for i in _OPTIONS if a[i] is not None and isinstance(a[i], Tensor)}
     ctx.save_for_backward(gradient, row_losses, scale, *options.values())
     ctx.kept = [None if i == 0 or i in options else value for i, value in enumerate(a)], list(options)
@@ -126,12 +127,12 @@ def _scaled(ctx: Any, gradient: Tensor, factor: Tensor) -> Any:
         return multiply_or_zero(gradient, factor).to(gradient.dtype)
     is_last_use = not ctx.is_shared and not private.is_graph_retained() and runs_once(ctx, gradient)
     gradient = gradient.detach()
-    return run_kernel("scale_gradient", (gradient, factor, gradient if is_last_use else None))
+    return execute("scale_gradient", (gradient, factor), gradient if is_last_use else None)
 
 
 def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scale: Any, a: Arguments) -> Tensor:
     """A row's gradient is `mass * probabilities - targets`, from which this recovers the probabilities."""
-    dims, wide = reduced_dims(CROSS_ENTROPY.name, a.axis, gradient.dim()), gradient.to(row_losses.dtype)
+    dims, wide = reduced_dims(a.axis, gradient.dim()), gradient.to(row_losses.dtype)
     inverse = formulas.inverse_temperature(a.temperature, dims, wide.dtype)
     targets = losses.targets_of(a, wide, dims[0])
     weights = losses.smoothed(a, targets, dims[0])
@@ -160,7 +161,7 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
 
 def _forward_to_both(ctx: Any, *values: Any) -> Any:
     a, scale = CROSS_ENTROPY.arguments(values[:-1]), values[-1]
-    loss, gradient, _, divisor = run_kernel(WITH_GRADIENT.name, (scale, *a, True))
+    (loss, gradient, _), (divisor,) = execute(WITH_GRADIENT.name, WITH_GRADIENT.taken_from(a, grad=scale), None, {})
     ctx.early, ctx.capture = (gradient, scale, divisor), capture_of(gradient)
     autograd.save(ctx, CROSS_ENTROPY, a, loss, autograd.needed_by(ctx, CROSS_ENTROPY))
     return loss
@@ -174,7 +175,8 @@ def _backward_from_both(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     # The divisor saves counting the targets again. As a 0-d tensor on the CPU it would be checked as a user's number,
     # but class weights may sum to anything.
     counted = a if divisor is None else a._replace(normalizer=divisor if divisor.is_cuda else divisor[None])
-    found = {"logits": run_kernel("cross_entropy_backward", (grad, *counted, gradient, scale))}
+    arguments = CROSS_ENTROPY.backward_arguments(counted, [grad])
+    found = {"logits": execute("cross_entropy_backward", arguments, gradient, {"unit": scale})[0]}
     return *autograd.completed(CROSS_ENTROPY, a, [grad], needed, found), None
 
 

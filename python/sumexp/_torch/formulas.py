@@ -17,6 +17,19 @@ from sumexp._torch.operation import Arguments
 Dims = Sequence[int]
 
 
+def reduced_dims(axis: Any, rank: int) -> list[int]:
+    """Checked axes, counted from the front. A 0-d tensor is one row over no axis."""
+    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    return [each % rank for each in axes if rank > 0]
+
+
+def accumulator(*operands: Any) -> torch.dtype:
+    """What holds the values of all these tensors and dtypes. Anything else has no say."""
+    dtypes = (getattr(each, "dtype", each) for each in operands)
+    is_wide = any(isinstance(each, torch.dtype) and each.itemsize >= 4 and each != torch.float32 for each in dtypes)
+    return torch.float64 if is_wide else torch.float32
+
+
 def row_sum(values: Tensor, dims: Dims) -> Tensor:
     return values.sum(tuple(dims), keepdim=True) if dims else values
 
@@ -47,16 +60,18 @@ def positions(x: Tensor, dim: int) -> Tensor:
 
 
 def visible(x: Tensor, a: Arguments, dims: Dims) -> Tensor | None:
-    """The places that `bias`, `mask`, `lengths` and `causal` keep. None if there are none of those."""
+    """The places that the call's `bias`, `mask`, `lengths`, `causal` and `window` keep. None if it has none."""
     keeps = []
-    if a.bias is not None:
+    if getattr(a, "bias", None) is not None:
         keeps.append(a.bias != -math.inf)
     if a.mask is not None:
         keeps.append(a.mask != 0)
-    if a.lengths is not None:
+    if getattr(a, "lengths", None) is not None:
         keeps.append(positions(x, dims[0]) < per_row(a.lengths, dims))
-    if a.causal:
-        keeps.append(positions(x, x.dim() - 1) <= positions(x, x.dim() - 2) + (x.shape[-1] - x.shape[-2]))
+    if getattr(a, "causal", False) or getattr(a, "window", None) is not None:
+        ahead = positions(x, x.dim() - 1) - positions(x, x.dim() - 2) - (x.shape[-1] - x.shape[-2])
+        keeps += [ahead <= 0] if a.causal else []
+        keeps += [] if a.window is None else [-ahead <= a.window[0], ahead <= a.window[1]]
     return functools.reduce(operator.and_, keeps, x.new_ones((), dtype=torch.bool)) if keeps else None
 
 
@@ -136,6 +151,24 @@ def logsumexp(row: Scores, dims: Dims) -> Tensor:
 def log_softmax(values: Tensor, dims: Dims) -> Tensor:
     _, gaps, log_total = _around_peak(values, dims)
     return gaps - (log_total + 0 * log_total.detach())  # a row with +inf is NaN throughout
+
+
+def log_probabilities(scores: Tensor, dims: Dims, keep: Tensor | None) -> Tensor:
+    """Where places may be hidden, a row with nothing to sum is -inf, not NaN."""
+    if keep is None:
+        return log_softmax(scores, dims)
+    live = has_weight(scores, dims)
+    return kept(keep & live, log_softmax(kept(live, scores), dims), -math.inf)
+
+
+def with_sink(total: Tensor, sink: Any, dims: Dims) -> tuple[Tensor, Tensor]:
+    """From a row's logsumexp: that with the sink, and the log of the share that is left to the row's places."""
+    sink = (per_row(sink, dims) + torch.zeros_like(total)).to(total.dtype)
+    is_higher = total < sink
+    high, low = torch.where(is_higher, sink, total), torch.where(is_higher, total, sink)
+    gap = kept(~high.isinf(), low - high, -math.inf)
+    rise = gap.exp().log1p()
+    return high + rise, kept(is_higher, gap) - rise
 
 
 def times_log(weights: Tensor, logs: Tensor) -> Tensor:

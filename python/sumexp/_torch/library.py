@@ -2,37 +2,71 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sumexp import _core
-from sumexp import _torch_private as private
+from sumexp import _core, _torch_private as private
+from sumexp._table import Role
 from sumexp._torch import autograd, batching
-from sumexp._torch.checks import check
-from sumexp._torch.operation import Arguments, Operation, Role, as_tuple
+from sumexp._torch.inference import check, empty_results
+from sumexp._torch.operation import Arguments, Operation, as_tuple
 
 _LIBRARY = torch.library.Library("sumexp", "DEF")
+_SCHEMAS = {
+    Role.AXES: "int[]?",
+    Role.AXIS: "int",
+    Role.INT: "SymInt",
+    Role.INTS: "SymInt[]",
+    Role.FLOAT: "float?",
+    Role.BOOL: "bool",
+    Role.STR: "str",
+    Role.DTYPE: "ScalarType?",
+    Role.WINDOW: "SymInt[]?",
+}
+
+
+class _Field(NamedTuple):
+    """An argument of an operator. It holds a parameter's value, or if that is of the wrong kind, `unused`."""
+
+    declaration: str
+    parameter: int
+    holds_tensor: bool | None  # None for any value
+    unused: Any = None
+
+
+def _fields(operation: Operation, reads_host: bool) -> list[_Field]:
+    """A schema has no unions, so each array parameter that may be a number has a twin for that.
+
+    An overload that `reads_host` also has a tensor twin for each number. That is how a compiled call takes any float.
+    Twins follow the parameters of their revision, and later revisions have defaults, so that saved programs still run.
+    """
+    fields = []
+    for i, (name, revision, *_, role, default) in enumerate(operation.definition.parameters):
+        own = f"{_SCHEMAS.get(role, 'Tensor?')} {name}" + (f"={default!r}" if revision > 1 else "")
+        absent = "=None" if revision > 1 else ""
+        if role in (Role.PER_ROW, Role.BROADCAST):
+            fields += [
+                (revision, 0, _Field(own, i, True)),
+                (revision, 1, _Field(f"Scalar? {name}_number{absent}", i, False)),
+            ]
+        elif role in (Role.FLOAT, Role.INT) and reads_host:
+            fields += [
+                (revision, 0, _Field(own, i, False, 0)),
+                (revision, 2, _Field(f"Tensor? {name}_tensor{absent}", i, True)),
+            ]
+        else:
+            fields.append((revision, 0, _Field(own, i, None)))
+    return [field for *_, field in sorted(fields, key=lambda each: each[:2])]
 
 
 class Operator:
-    """A schema has no unions, so each array parameter that may be a number has a twin for that at the end.
-
-    The overload `host_scalars` reads 0-d tensors on the CPU as numbers, and so stays out of compiled CUDA graphs. After
-    those twins it has a tensor twin for each number parameter. That is how a compiled call takes any float.
-    """
+    """The overload `host_scalars` reads 0-d tensors on the CPU as numbers, and so stays out of compiled CUDA graphs."""
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
-        names, roles = list(operation.parameters), list(operation.parameters.values())
-        self.number_twins = [i for i, role in enumerate(roles) if role in (Role.NUMBERS, Role.BROADCAST)]
-        self.tensor_twins = [i for i, role in enumerate(roles) if role in (Role.FLOAT, Role.INT)]
-        declared = [f"{role.schema} {name}" for name, role in operation.parameters.items()]
-        declared += [f"Scalar? {names[i]}_number" for i in self.number_twins]
-        self.default = self._define("default", declared)
-        declared += [f"Tensor? {names[i]}_tensor" for i in self.tensor_twins]
-        self.host_scalars = self._define("host_scalars", declared, torch.Tag.cudagraph_unsafe)
+        self._overloads = self._define("default", False), self._define("host_scalars", True)
         self._recorded = autograd.recorded(operation, self._below_autograd)
 
     def __call__(self, *values: Any) -> Any:
@@ -42,18 +76,13 @@ class Operator:
             for value, role in zip(a, self.operation.parameters.values(), strict=True)
         ]
         tensors = [value for value in flat if isinstance(value, Tensor)]
-        reads_host = any(isinstance(flat[i], Tensor) for i in self.tensor_twins) or (
+        reads_host = any(isinstance(flat[i], Tensor) for i, _ in self.operation.options) or (
             any(x.is_cuda for x in tensors) and any(x.is_cpu for x in tensors)
         )
-        for i in self.number_twins:
-            is_number = not isinstance(flat[i], Tensor)
-            flat.append(flat[i] if is_number else None)
-            flat[i] = None if is_number else flat[i]
-        for i in self.tensor_twins if reads_host else ():
-            is_tensor = isinstance(flat[i], Tensor)
-            flat.append(flat[i] if is_tensor else None)
-            flat[i] = 0 if is_tensor else flat[i]
-        result = (self.host_scalars if reads_host else self.default)(*flat)
+        overload, fields = self._overloads[reads_host]
+        result = overload(
+            *[flat[i] if holds in (None, isinstance(flat[i], Tensor)) else unused for _, i, holds, unused in fields]
+        )
         if not self.operation.has_several_results:
             return result
         return result[0] if len(result) == 1 else tuple(result)
@@ -67,40 +96,46 @@ class Operator:
             return [value]
         return value
 
-    def _define(self, overload: str, declared: Sequence[str], *tags: torch.Tag) -> Any:
+    def _define(self, overload: str, reads_host: bool) -> tuple[Any, list[_Field]]:
         name = self.operation.name if overload == "default" else f"{self.operation.name}.{overload}"
         returns = "Tensor[]" if self.operation.has_several_results else "Tensor"
-        _LIBRARY.define(f"{name}({', '.join(declared)}) -> {returns}", tags=[torch.Tag.pt2_compliant_tag, *tags])
+        fields = _fields(self.operation, reads_host)
+        tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * reads_host]
+        _LIBRARY.define(f"{name}({', '.join(field.declaration for field in fields)}) -> {returns}", tags=tags)
         defined = getattr(getattr(torch.ops.sumexp, self.operation.name), overload)
-        _LIBRARY.impl(name, functools.partial(self._on_flat, self._run), "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, functools.partial(self._on_flat, self._differentiate), "Autograd")
-        torch.library.register_fake(defined, functools.partial(self._on_flat, self._fake), lib=_LIBRARY)
-        torch.library.register_vmap(defined, self._batched, lib=_LIBRARY)
-        return defined
+        on_flat = functools.partial(functools.partial, self._on_flat, fields)
+        _LIBRARY.impl(name, on_flat(self._run), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, on_flat(self._differentiate), "Autograd")
+        torch.library.register_fake(defined, on_flat(self._fake), lib=_LIBRARY)
+        torch.library.register_vmap(defined, functools.partial(self._batched, fields), lib=_LIBRARY)
+        return defined, fields
 
-    def _join(self, flat: Sequence[Any]) -> Arguments:
-        count = len(self.operation.parameters)
-        values = list(flat[:count])
-        for i, twin in zip(self.number_twins + self.tensor_twins, flat[count:], strict=False):
-            values[i] = values[i] if twin is None else twin
+    def _join(self, fields: Sequence[_Field], flat: Sequence[Any], defaults: Sequence[Any]) -> Arguments:
+        """A twin comes later than its parameter, and so replaces it. The dispatcher leaves out trailing defaults."""
+        values = list(defaults)
+        for field, value in zip(fields, flat, strict=False):
+            if value is not None or field.holds_tensor is None:
+                values[field.parameter] = value
         return self.operation.arguments(values)
 
     def _returned(self, result: Any) -> Any:
         return list(as_tuple(result)) if self.operation.has_several_results else result
 
-    def _on_flat(self, function: Any, *flat: Any) -> Any:
-        return self._returned(function(self._join(flat)))
+    def _on_flat(self, fields: Sequence[_Field], function: Any, *flat: Any) -> Any:
+        return self._returned(function(self._join(fields, flat, self.operation.defaults)))
 
     def _run(self, a: Arguments) -> Any:
-        return _core.run_kernel(self.operation.name, (*a, None) if self.operation.takes_out else a)
+        return _core.execute(self.operation.name, a)
 
     def _fake(self, a: Arguments) -> Any:
-        if any(isinstance(value, Tensor) and value.is_meta for value in a):  # no kernel will follow
-            check(self.operation, a)
-        return self.operation.empty(a)
+        check(self.operation, a)
+        results = empty_results(self.operation, a)
+        return results if self.operation.has_several_results else results[0]
 
-    def _batched(self, info: Any, in_dims: Sequence[Any], *flat: Any) -> tuple[Any, int]:
-        result = batching.run_batched(self.operation, self, self._join(flat), in_dims, info.batch_size, can_nest=False)
+    def _batched(self, fields: Sequence[_Field], info: Any, in_dims: Sequence[Any], *flat: Any) -> tuple[Any, int]:
+        a = self._join(fields, flat, self.operation.defaults)
+        dims = self._join(fields, in_dims, [None] * len(a))
+        result = batching.run_batched(self.operation, self, a, dims, info.batch_size, can_nest=False)
         return self._returned(result), 0
 
     def _differentiate(self, a: Arguments) -> Any:

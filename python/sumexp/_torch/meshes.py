@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from sumexp._torch.checks import check
+from sumexp._table import Role
+from sumexp._torch.formulas import reduced_dims
 from sumexp._torch.fully_sharded import gather_parameters
-from sumexp._torch.layout import reduced_dims
-from sumexp._torch.operation import Arguments, Operation, Role, as_tuple
+from sumexp._torch.inference import check, empty_results
+from sumexp._torch.operation import Arguments, Operation, as_tuple
 
 
 def mesh_of(operation: Operation, a: Arguments) -> Any:
@@ -54,7 +55,7 @@ def run(operation: Operation, a: Arguments) -> Any:
     )
     results = [
         DTensor.from_local(own, mesh, rows.placements(whole.shape), shape=whole.shape, stride=whole.stride())
-        for own, whole in zip(as_tuple(result), as_tuple(operation.empty(operation.arguments(described))), strict=True)
+        for own, whole in zip(as_tuple(result), empty_results(operation, operation.arguments(described)), strict=True)
     ]
     return results[0] if isinstance(result, Tensor) else tuple(results)
 
@@ -67,14 +68,15 @@ class _Rows:
         self.split: list[int | None] = [None] * mesh.ndim  # the dimension that each of the mesh's divides
         if not isinstance(lead, DTensor):
             return
-        self.shape, self.axes = lead.shape, reduced_dims(operation.name, a.axis, lead.dim())
-        whole = [*self.axes, lead.dim() - 2] if getattr(a, "causal", False) else self.axes
+        self.shape, self.axes = lead.shape, reduced_dims(a.axis, lead.dim())
+        counts_queries = getattr(a, "causal", False) or getattr(a, "window", None) is not None
+        whole = [*self.axes, lead.dim() - 2] if counts_queries else self.axes
         for i, placement in enumerate(lead.placements):
             if type(placement) is Shard and placement.dim % lead.dim() not in whole:
                 self.split[i] = placement.dim % lead.dim()
 
     def placements(self, shape: Sequence[int], role: Role = Role.ARRAY) -> list[Placement]:
-        dims = (None if dim is None or role is Role.ASIDE else self._own_dim(dim, shape, role) for dim in self.split)
+        dims = (None if dim is None or role is Role.SHARED else self._own_dim(dim, shape, role) for dim in self.split)
         return [Replicate() if dim is None else Shard(dim) for dim in dims]
 
     def _own_dim(self, dim: int, shape: Sequence[int], role: Role) -> int | None:

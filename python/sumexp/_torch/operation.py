@@ -1,8 +1,7 @@
-"""What PyTorch needs to know of a kernel. Autograd, torch.library and vmap are all derived from it."""
+"""What PyTorch needs to know of an operation, beyond the table. Autograd, torch.library and vmap follow from it."""
 
 import collections
 import contextlib
-import enum
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor
 
 from sumexp._call import call
-from sumexp._core import run_kernel
+from sumexp._core import execute
 from sumexp._inputs import as_array, dtype_name
+from sumexp._table import TABLE, Role
 
 Arguments: TypeAlias = Any
 """A named tuple, with a field for each parameter."""
@@ -25,27 +25,10 @@ Arguments: TypeAlias = Any
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NUMBERS = frozenset((float, int, bool, torch.SymFloat, torch.SymInt, torch.SymBool))
 _OPTIONS = _NUMBERS | {str}
+_ARRAY_ROLES = Role.ARRAY, Role.BROADCAST, Role.PER_ROW, Role.SHARED
+_OPEN_SIDE = 2**62  # of a window, since a schema's list cannot hold None
 
-
-class Role(enum.Enum):
-    """A parameter's type in a torch.library schema, and how vmap batches it."""
-
-    ARRAY = "Tensor?", "has the leading dimensions of the input"
-    BROADCAST = "Tensor?", "broadcasts to the input"
-    NUMBERS = "Tensor?", "is a number, or has one for each row"
-    ASIDE = "Tensor?", "is shared by all rows"
-    AXES = "int[]?", ""
-    AXIS = "int", ""
-    INT = "SymInt", ""
-    INTS = "SymInt[]", ""
-    FLOAT = "float?", ""
-    BOOL = "bool", ""
-    STR = "str", ""
-    DTYPE = "ScalarType?", ""
-
-    @property
-    def schema(self) -> str:
-        return self.value[0]
+OPERATIONS: dict[str, "Operation"] = {}
 
 
 @dataclass(slots=True)
@@ -57,35 +40,60 @@ class Dropped:
 
 
 class Operation:
-    """A subclass must give `empty` and `composed`. With `gradients`, its backward pass runs on kernels too."""
+    """A subclass gives `composed`. Making an instance enters it in OPERATIONS."""
 
-    lead: str | None = None  # for a row operation, the parameter that its axis refers to
-    takes_out = False  # as the kernel's last argument, after `parameters`
-    has_several_results = False
-    kept_results = slice(0)  # those that `gradients` gets
+    def __init__(self, name: str) -> None:
+        self.name, self.definition = name, TABLE[name]
+        parameters = self.definition.parameters
+        self.parameters = {each.name: each.role for each in parameters}
+        self.defaults = tuple(each.default for each in parameters)
+        self.has_several_results = self.definition.has_several_results
+        self.lead = next((each.name for each in parameters if each.is_scores), None)  # what its axis refers to
+        self.upstream = [each.name for each in parameters if each.is_upstream]
+        self.picker = next((each.name for each in parameters if each.picks_second), None)
+        self.named = collections.namedtuple("Arguments", self.parameters, defaults=self.defaults)  # type: ignore[misc]
+        self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, self.named)
+        self.arrays = [i for i, each in enumerate(parameters) if each.role in _ARRAY_ROLES]
+        self.options = [(i, each.role) for i, each in enumerate(parameters) if each.role not in _ARRAY_ROLES]
+        self._roles = list(self.parameters.values())
+        self._defaults = [(each.name, each.default) for each in parameters]
+        self._indices = {each.name: i for i, each in enumerate(parameters)}
+        OPERATIONS[name] = self
 
-    def __init__(self, name: str, **parameters: Role) -> None:
-        self.name = name
-        self.parameters = parameters
-        fields = collections.namedtuple("Arguments", parameters)  # type: ignore[misc]
-        self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, fields)
-        self.arrays = [i for i, role in enumerate(parameters.values()) if role.schema == "Tensor?"]
-        self.options = [(i, role) for i, role in enumerate(parameters.values()) if role.schema != "Tensor?"]
-        self._roles = list(parameters.values())
+    def taken_from(self, a: Arguments, **changes: Any) -> Arguments:
+        """Its arguments from those of the same names in a call of any operation, or else its defaults."""
+        values = [getattr(a, name, default) for name, default in self._defaults]
+        for name, value in changes.items():
+            values[self._indices[name]] = value
+        return self.arguments(values)
 
-    def empty(self, a: Arguments) -> Any:
-        """Results with the kernel's shapes, strides and dtypes. The sizes may be symbolic."""
-        raise NotImplementedError
+    @property
+    def backward_operation(self) -> "Operation":
+        return OPERATIONS[str(self.definition.backward)]
+
+    def backward_arguments(self, a: Arguments, grads: Sequence[Tensor], **changes: Any) -> Arguments:
+        backward = self.backward_operation
+        return backward.taken_from(a, **dict(zip(backward.upstream, grads, strict=False)), **changes)
 
     def composed(self, a: Arguments) -> Any:
         """The same from differentiable PyTorch operations, for the derivatives that have no kernel."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{self.name}: this derivative is not supported")
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        """Any of the needed gradients. The others come from `composed`."""
-        return {}
+        """Any of the needed gradients, by default those of the backward operation. The others come from `composed`."""
+        found = {}
+        for i, name in enumerate(self.definition.differentiates):
+            if name in needed:
+                picker = self.backward_operation.picker
+                picked = {picker: i == 1} if picker else {}
+                found[name] = self.backward_operation(*self.backward_arguments(a, grads, **picked))
+        return found
+
+    def kept(self, ctx: Any, a: Arguments, results: Sequence[Tensor], needed: Collection[str]) -> Sequence[Tensor]:
+        """The `results` that `gradients` gets."""
+        return ()
 
     def unused_by_gradients(self, a: Arguments, needed: Collection[str]) -> Collection[str]:
         """The inputs that the backward pass can do without. It sees them as Dropped."""
@@ -105,7 +113,7 @@ class Operation:
 
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
         """The forward pass of eager autograd, which may leave more in `ctx` for `backward`."""
-        return run_kernel(self.name, (*a, None) if self.takes_out else a)
+        return execute(self.name, a)
 
     def backward(
         self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
@@ -113,21 +121,20 @@ class Operation:
         return self.gradients(a, results, grads, needed)
 
     def __call__(self, *values: Any) -> Any:
-        return call(self.name, *values, None) if self.takes_out else call(self.name, *values)
+        return call(self.name, values)
 
-    def prepare(self, arguments: tuple[Any, ...]) -> tuple[list[Any], Any]:
-        """Splits off `out`, and brings the rest to PyTorch's types, in which no option can change afterwards."""
-        values = list(arguments)
-        out = values.pop() if self.takes_out else None
+    def prepare(self, arguments: tuple[Any, ...]) -> Arguments:
+        """Adds the defaults, and brings the arguments to PyTorch's types, in which no option can change afterwards."""
+        values = [*arguments, *self.defaults[len(arguments) :]]
         for i in self.arrays:
             is_ready = values[i] is None or isinstance(values[i], Tensor)
             if not is_ready and (type(values[i]) not in _NUMBERS or self._roles[i] is Role.ARRAY):
-                device = next(value.device for value in arguments if isinstance(value, Tensor))
+                device = next((value.device for value in arguments if isinstance(value, Tensor)), None)
                 values[i] = _as_operand(values[i], device, self.name, *list(self.parameters.items())[i])
         for i, role in self.options:
             if values[i] is not None and (role is Role.DTYPE or type(values[i]) not in _OPTIONS):
                 values[i] = _as_option(values[i], role)
-        return values, out
+        return self.arguments(values)
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -135,20 +142,20 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
 
 
 def _as_option(value: Any, role: Role) -> Any:
-    """What it cannot convert it leaves, for the kernel's check to name."""
+    """What it cannot convert it leaves, for the operation's check to name."""
     if role is Role.DTYPE:
         with contextlib.suppress(TypeError, AttributeError):
             return getattr(torch, dtype_name(value))
     elif isinstance(value, np.ndarray | np.generic) or (type(value) is Tensor and not value.requires_grad):
         return _as_option(value.tolist(), role) if value.ndim > 0 else value.item()
     elif isinstance(value, list | tuple):
-        return tuple(_as_option(each, role) for each in value)
+        return tuple(_OPEN_SIDE if each is None and role is Role.WINDOW else _as_option(each, role) for each in value)
     elif isinstance(value, Fraction | Decimal):
         return float(value)
     return value
 
 
-def _as_operand(value: Any, device: torch.device, operation: str, name: str, role: Role) -> Any:
+def _as_operand(value: Any, device: torch.device | None, operation: str, name: str, role: Role) -> Any:
     """A scalar is never copied to the device, since a graph capture would refuse that."""
     if isinstance(value, Fraction | Decimal):
         value = float(value)
@@ -161,6 +168,6 @@ def _as_operand(value: Any, device: torch.device, operation: str, name: str, rol
         raise TypeError(f"{operation}: cannot take {name}: {array.dtype} is not supported")
     if array.ndim > 0:
         return torch.as_tensor(array.copy(), device=device)
-    if role is Role.NUMBERS:
+    if role is Role.PER_ROW:
         return array.item()
     return torch.full((), array.item(), dtype=getattr(torch, array.dtype.name), device=device)

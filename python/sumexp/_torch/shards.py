@@ -1,5 +1,6 @@
 """The losses over a vocabulary that is sharded across a torch.distributed group."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,11 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from sumexp import _core
-from sumexp._torch import OPERATIONS, autograd, losses
+from sumexp._torch import autograd, routing
 from sumexp._torch.batches import check_batches, gather
+from sumexp._torch.formulas import reduced_dims
 from sumexp._torch.fully_sharded import gather_parameters
-from sumexp._torch.layout import reduced_dims
+from sumexp._torch.inference import check
 from sumexp._torch.linear_head import OPERANDS, LinearLoss
 from sumexp._torch.meshes import local_part, mesh_of
 from sumexp._torch.operation import Arguments, Operation, as_tuple
@@ -41,9 +43,10 @@ class _ShardedLoss(torch.autograd.Function):
         if isinstance(operation, LinearLoss):
             result = operation.forward(ctx, a, needed, vocabulary)
         else:
-            name, place = f"sharded_{operation.name}", (vocabulary.first, vocabulary.size)
-            ctx.shard = *place, vocabulary.gather(_core.run_kernel(name, (*a, *place, None)))
-            result = _core.run_kernel(name, (*a, *ctx.shard))
+            place = vocabulary.first, vocabulary.size
+            state, _ = _core.execute(f"{operation.name}_state", a, None, {"shard": (*place, None)})
+            ctx.shard = {"shard": (*place, vocabulary.gather(state))}
+            result, _ = _core.execute(operation.name, a, None, ctx.shard)
         autograd.save(ctx, operation, a, result, needed)
         return result
 
@@ -57,8 +60,8 @@ class _ShardedLoss(torch.autograd.Function):
             if "hidden" in found:
                 dist.all_reduce(found["hidden"], group=ctx.vocabulary.group)
         else:
-            arguments = *losses.upstream_arguments(operation, grads), *a, *ctx.shard
-            found = {"logits": _core.run_kernel(f"sharded_{operation.name}_backward", arguments)}
+            arguments = operation.backward_arguments(a, grads)
+            found = {"logits": _core.execute(operation.backward_operation.name, arguments, None, ctx.shard)[0]}
         return None, None, None, *map(found.get, operation.parameters)
 
 
@@ -66,11 +69,15 @@ def _class_dims(operation: Operation, a: Arguments) -> dict[str, int]:
     """The arguments that are sharded, each with its dimension of classes. The first one leads."""
     if isinstance(operation, LinearLoss):
         return {"weight": 0, "bias": 0}
-    dims = reduced_dims(operation.name, a.axis, a.logits.dim())
-    if len(dims) != 1:
-        raise ValueError(f"{operation.name}: exactly one axis is needed, not {a.axis} of shape {tuple(a.logits.shape)}")
-    has_probabilities = isinstance(a.target, Tensor) and a.target.is_floating_point()
-    return dict.fromkeys(("logits", "target")[: 1 + has_probabilities], dims[0])
+    dims = reduced_dims(a.axis, a.logits.dim())
+    if len(dims) != 1 or (type(a.axis) is int and a.axis not in (dims[0], dims[0] - a.logits.dim())):
+        check(operation, a)  # which names the fault
+    found = {"logits": dims[0]}
+    if isinstance(a.target, Tensor) and a.target.is_floating_point():
+        found["target"] = dims[0]
+    if isinstance(a.mask, Tensor) and (dim := dims[0] - a.logits.dim() + a.mask.dim()) >= 0 and a.mask.shape[dim] != 1:
+        found["mask"] = dim
+    return found
 
 
 def _run(operation: Operation, a: Arguments, vocabulary: Vocabulary) -> Any:
@@ -108,11 +115,14 @@ def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def run(name: str, group: Any, arguments: tuple[Any, ...]) -> Any:
+def run(name: str, arguments: tuple[Any, ...], out: Any, group: Any) -> Any:
     if not isinstance(arguments[0], Tensor):
         raise TypeError(f"{name}: group needs PyTorch tensors, not a {type(arguments[0]).__name__}")
-    operation = OPERATIONS[name]
-    a = gather_parameters(operation, operation.arguments(operation.prepare(arguments)[0]))
+    return routing.dispatch(name, arguments, out, functools.partial(_run_sharded, group))
+
+
+def _run_sharded(group: Any, operation: Operation, a: Arguments) -> Any:
+    name, a = operation.name, gather_parameters(operation, a)
     dims = _class_dims(operation, a)
     if (mesh := mesh_of(operation, a)) is not None:
         if group is not None:

@@ -1,130 +1,167 @@
 """The softmax family, logsumexp and top-k."""
 
 import math
-import sys
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sumexp._call import call
-from sumexp._core import run_kernel
+from sumexp._core import execute
 from sumexp._torch import formulas
 from sumexp._torch.autograd import eager_function, is_plain
-from sumexp._torch.backward import BackwardOf
-from sumexp._torch.layout import accumulator, empty_ordered, empty_places, empty_rows, reduced_dims
-from sumexp._torch.operation import Arguments, Operation, Role
-
-OPTIONS = {
-    "axis": Role.AXES,
-    "temperature": Role.NUMBERS,
-    "softcap": Role.FLOAT,
-    "bias": Role.BROADCAST,
-    "mask": Role.BROADCAST,
-    "lengths": Role.NUMBERS,
-    "causal": Role.BOOL,
-    "dtype": Role.DTYPE,
-}
+from sumexp._torch.formulas import accumulator, reduced_dims
+from sumexp._torch.operation import Arguments, Operation
 
 
 def _accumulator(a: Arguments, *arrays: Any) -> torch.dtype:
     """The kernels take a number in the place of a bias as a float64 array."""
-    return accumulator(*arrays, a.temperature, torch.float64 if isinstance(a.bias, float | int) else a.bias, a.dtype)
+    bias = torch.float64 if isinstance(a.bias, float | int) else a.bias
+    return accumulator(*arrays, a.temperature, a.sink, bias, a.dtype)
 
 
-def _scores(name: str, a: Arguments, sign: int = 1) -> tuple[formulas.Scores, list[int], Tensor | None]:
+def _scores(a: Arguments, sign: int = 1) -> tuple[formulas.Scores, list[int], Tensor | None]:
     """The scores, their axes and their visible places."""
-    dims = reduced_dims(name, a.axis, a.x.dim())
+    dims = reduced_dims(a.axis, a.x.dim())
     keep = formulas.visible(a.x, a, dims)
     x = sign * a.x.to(_accumulator(a, a.x) if a.x.is_floating_point() else torch.float64)
     return formulas.scores(x, dims, keep, a.temperature, a.softcap, a.bias), dims, keep
 
 
-def _log_probabilities(scores: Tensor, dims: Sequence[int], keep: Tensor | None) -> Tensor:
-    if keep is None:
-        return formulas.log_softmax(scores, dims)
-    live = formulas.has_weight(scores, dims)
-    return formulas.kept(keep & live, formulas.log_softmax(formulas.kept(live, scores), dims), -math.inf)
+def _log_probabilities(scores: formulas.Scores, dims: Sequence[int], keep: Tensor | None, sink: Any) -> Tensor:
+    if sink is None:
+        return formulas.log_probabilities(scores.relative, dims, keep)
+    keep = scores.relative.new_ones((), dtype=torch.bool) if keep is None else keep
+    _, share = formulas.with_sink(formulas.logsumexp(scores, dims), sink, dims)
+    return formulas.kept(keep, formulas.log_probabilities(scores.relative, dims, keep) + share, -math.inf)
 
 
-def _gradients(name: str, a: Arguments, y: Tensor, grad: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
-    """Those in `x` and `bias`, of `y = name(x, ...)`."""
-    found, hiding = {}, (a.bias, a.mask, a.lengths, a.causal)
-    if "x" in needed:
-        x = None if a.softcap is None else a.x
-        found["x"] = call(f"{name}_backward", grad, y, x, a.axis, a.temperature, a.softcap, *hiding, a.x.dtype, None)
-    if "bias" in needed:
-        is_unscaled = name != "softmin" and a.softcap is None and type(a.temperature) is float and a.temperature == 1
-        if is_unscaled and "x" in found and a.x.dtype == a.bias.dtype:
-            in_scores = found["x"]
-        else:
-            kernel = "log_softmax_backward" if name == "log_softmax" else "softmax_backward"
-            in_scores = call(kernel, grad, y, None, a.axis, 1.0, None, *hiding, a.bias.dtype, None)
-        found["bias"] = in_scores.sum_to_size(a.bias.shape)
-    return found
+def _sink_probability(a: Arguments, x: Tensor) -> Tensor:
+    """In each row."""
+    total: Tensor = _LOGSUMEXP(*_LOGSUMEXP.taken_from(a, x=x, dtype=_accumulator(a, x), keepdims=False))
+    return torch.where(a.sink.isinf(), a.sink > 0, (a.sink - total).exp())
+
+
+def _summed_to(rows: Tensor, sink: Tensor) -> Tensor:
+    return rows.sum_to_size(sink.shape).to(sink.dtype)
 
 
 class Softmax(Operation):
-    lead, takes_out, kept_results = "x", True, slice(1)
+    def __init__(self, name: str, sign: int = 1, is_log: bool = False) -> None:
+        super().__init__(name)
+        self.sign, self.is_log = sign, is_log
+        of_gradient = SoftmaxBackward(self)
+        self._simple = operator.itemgetter(*map(self._indices.get, ("x", "axis", "temperature", "causal")))
+        self._others = operator.itemgetter(*map(self._indices.get, self.parameters.keys() - _SIMPLE_PARAMETERS))
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name, x=Role.ARRAY, **OPTIONS)
-        kernel = sys.intern(f"{name}_backward")
-
-        def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
-            y = run_kernel(name, arguments)
+        def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+            y = execute(name, arguments)
             ctx.save_for_backward(y)
-            ctx.options = *arguments[1:-2], x.dtype, None
+            ctx.options = *options, x.dtype
             return y
 
-        def backward(ctx: Any, grad: Tensor) -> tuple[Any, None]:
-            return call(kernel, grad, ctx.saved_tensors[0], None, *ctx.options), None
+        def backward(ctx: Any, grad: Tensor) -> tuple[Any, None, None]:
+            (y,), (axis, temperature, causal, dtype) = ctx.saved_tensors, ctx.options
+            a = of_gradient.named(grad=grad, y=y, axis=axis, temperature=temperature, causal=causal, dtype=dtype)
+            return of_gradient(*a), None, None
 
         self._record_alone = eager_function(self, forward, backward)
 
     def record_quickly(self, arguments: tuple[Any, ...]) -> Any:
-        x, axis, temperature, softcap, bias, mask, lengths, causal, _, out = arguments
+        arguments += self.defaults[len(arguments) :]
+        for value in self._others(arguments):
+            if value is not None:
+                return None
+        x, axis, temperature, causal = self._simple(arguments)
         is_fixed = type(axis) is int and type(temperature) is float and type(causal) is bool
-        is_alone = is_fixed and softcap is bias is mask is lengths is out is None
-        return self._record_alone(x, arguments) if is_alone else None
-
-    def empty(self, a: Arguments) -> Tensor:
-        return empty_places(a.x, a.dtype)
+        return self._record_alone(x, arguments, (axis, temperature, causal)) if is_fixed else None
 
     def composed(self, a: Arguments) -> Tensor:
-        scores, dims, keep = _scores(self.name, a, -1 if self.name == "softmin" else 1)
-        logs = _log_probabilities(scores.relative, dims, keep)
-        return (logs if self.name == "log_softmax" else logs.exp()).to(a.dtype or a.x.dtype)
+        logs = _log_probabilities(*_scores(a, self.sign), a.sink)
+        return (logs if self.is_log else logs.exp()).to(a.dtype or a.x.dtype)
 
     def unused_by_gradients(self, a: Arguments, needed: Collection[str]) -> Collection[str]:
         return ("x",) if a.softcap is None and "temperature" not in needed else ()
 
+    def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
+        if "sink" not in needed:
+            return execute(self.name, a)
+        y, ctx.of_sink = execute(self.name, a, None, {"saves_for_sink": True})
+        return y
+
+    def kept(self, ctx: Any, a: Arguments, results: Sequence[Tensor], needed: Collection[str]) -> Sequence[Tensor]:
+        """The result, and the sink's probability, which one less the sum of a rounded row would get wrong."""
+        if "sink" not in needed:
+            return results
+        with torch.no_grad():
+            saved = vars(ctx).pop("of_sink", None) or [_sink_probability(a, a.x if self.sign > 0 else -a.x)]
+        return *results, *saved
+
+    def backward(
+        self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
+    ) -> dict[str, Tensor]:
+        if "sink" not in needed or not is_plain(grads[0]):
+            return self.gradients(a, results, grads, needed)
+        y, probability = results
+        arguments = self._arguments_for_x(a, y, grads[0])
+        in_x, (total,) = execute(self.backward_operation.name, arguments, None, {"saves_for_sink": True})
+        in_sink = _summed_to(execute("multiply_or_zero", (probability, total)), a.sink).neg_()
+        return self.in_scores(a, y, grads[0], needed, {"x": in_x} if "x" in needed else {}) | {"sink": in_sink}
+
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
-        return _gradients(self.name, a, results[0], grads[0], needed)
+        found = self.in_scores(a, results[0], grads[0], needed, {})
+        return found | {"sink": self._in_sink(a, results[0], results[1], grads[0])} if "sink" in needed else found
+
+    def in_scores(
+        self, a: Arguments, y: Tensor, grad: Tensor, needed: Collection[str], found: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Adds the gradients in `x` and `bias` to those `found`."""
+        if "x" in needed and "x" not in found:
+            found["x"] = self.backward_operation(*self._arguments_for_x(a, y, grad))
+        if "bias" in needed:
+            is_unscaled = self.sign > 0 and a.softcap is None and type(a.temperature) is float and a.temperature == 1
+            if is_unscaled and "x" in found and a.x.dtype == a.bias.dtype:
+                whole = found["x"]
+            else:
+                backward = (self if self.sign > 0 else _SOFTMAX).backward_operation
+                unscaled = {"x": None, "temperature": 1.0, "softcap": None, "sink": None, "dtype": a.bias.dtype}
+                whole = backward(*backward.taken_from(a, grad=grad, y=y, **unscaled))
+            found["bias"] = whole.sum_to_size(a.bias.shape)
+        return found
+
+    def _arguments_for_x(self, a: Arguments, y: Tensor, grad: Tensor) -> Arguments:
+        x = None if a.softcap is None else a.x
+        return self.backward_operation.taken_from(a, grad=grad, y=y, x=x, sink=None, dtype=a.x.dtype)
+
+    def _in_sink(self, a: Arguments, y: Tensor, probability: Tensor, grad: Tensor) -> Tensor:
+        dims = reduced_dims(a.axis, y.dim())
+        y, grad = y.to(probability.dtype), formulas.kept(formulas.visible(y, a, dims), grad.to(probability.dtype))
+        terms = grad if self.is_log else grad * formulas.kept(y.isfinite() | (grad != 0), y)
+        total = formulas.row_sum(terms, dims).squeeze(dims)
+        if torch.is_grad_enabled():  # for the probability's own derivative
+            rest = formulas.row_sum(y.exp() if self.is_log else y, dims).squeeze(dims)
+            probability = probability - (rest - rest.detach())
+        return _summed_to(-total * formulas.kept(probability.isfinite() | (total != 0), probability), a.sink)
 
 
 class SoftmaxBackward(Operation):
-    lead, takes_out = "y", True
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name, grad=Role.ARRAY, y=Role.ARRAY, x=Role.ARRAY, **OPTIONS)
-
-    def empty(self, a: Arguments) -> Tensor:
-        return empty_places(a.y, a.dtype)
+    def __init__(self, forward: Softmax) -> None:
+        super().__init__(str(forward.definition.backward))
+        self.of = forward
 
     def composed(self, a: Arguments) -> Tensor:
-        dims, wide = reduced_dims(self.name, a.axis, a.y.dim()), _accumulator(a, a.y, a.grad, a.x)
+        dims, wide = reduced_dims(a.axis, a.y.dim()), _accumulator(a, a.y, a.grad, a.x)
         keep = formulas.visible(a.y, a, dims)
         y, grad = a.y.to(wide), formulas.kept(keep, a.grad.to(wide))
-        if self.name == "log_softmax_backward":
+        if self.of.is_log:
             total = formulas.row_sum(grad, dims)
             result = torch.where(y > -0.5, grad - total - y.expm1() * total, grad - y.exp() * total)
             result = formulas.kept(formulas.has_weight(y, dims), result)
         else:
-            result = y * (grad - formulas.row_sum(grad * y, dims)) * (-1 if self.name == "softmin_backward" else 1)
+            result = y * (grad - formulas.row_sum(grad * y, dims)) * self.of.sign
         if a.softcap is not None:
             x = formulas.kept(keep, a.x.to(wide))
             result = result * (1 - torch.tanh(x.masked_fill(x.isinf(), 0) / a.softcap) ** 2)
@@ -133,66 +170,46 @@ class SoftmaxBackward(Operation):
 
 
 class LogSumExp(Operation):
-    lead = "x"
-
-    def empty(self, a: Arguments) -> Tensor:
-        return empty_rows(a.x, reduced_dims(self.name, a.axis, a.x.dim()), a.dtype or a.x.dtype, a.keepdims)
-
     def composed(self, a: Arguments) -> Tensor:
-        scores, dims, _ = _scores(self.name, a)
+        scores, dims, _ = _scores(a)
         result = formulas.logsumexp(scores, dims)
+        if a.sink is not None:
+            result, _ = formulas.with_sink(result, a.sink, dims)
         return (result if a.keepdims else result.squeeze(dims)).to(a.dtype or a.x.dtype)
-
-    def gradients(
-        self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
-    ) -> dict[str, Tensor]:
-        return {"x": call("logsumexp_backward", grads[0], *a)} if "x" in needed else {}
 
 
 class TopK(Operation):
-    lead, has_several_results = "x", True
-    kept_results = slice(1, 2)  # only the indices, since routers rescale the values in place
-
-    def empty(self, a: Arguments) -> tuple[Tensor, ...]:
-        shape = list(a.x.shape)
-        shape[self._dim(a)] = a.k
-        return tuple(empty_ordered(a.x, shape, a.x.stride(), dtype) for dtype in (a.x.dtype, torch.int64))
-
     def composed(self, a: Arguments) -> tuple[Tensor, Tensor]:
-        scores, dims, keep = _scores(self.name, a)
+        scores, dims, keep = _scores(a)
         indices = scores.ranks.sort(stable=True, dim=dims[0], descending=True).indices.narrow(dims[0], 0, a.k)
         if a.renormalize:
             keep = None if keep is None else keep.expand_as(scores.relative).gather(dims[0], indices)
-            logs = _log_probabilities(scores.relative.gather(dims[0], indices), dims, keep)
+            logs = formulas.log_probabilities(scores.relative.gather(dims[0], indices), dims, keep)
         else:
-            logs = _log_probabilities(scores.relative, dims, keep).gather(dims[0], indices)
-        return (logs if a.log else logs.exp()).to(a.x.dtype), indices
+            logs = _log_probabilities(scores, dims, keep, a.sink).gather(dims[0], indices)
+        return (logs if a.log else logs.exp()).to(a.dtype or a.x.dtype), indices
+
+    def kept(self, ctx: Any, a: Arguments, results: Sequence[Tensor], needed: Collection[str]) -> Sequence[Tensor]:
+        return results[1:]  # only the indices, since routers rescale the values in place
 
     def gradients(
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
         """Those of a softmax over whole rows, in which renormalising hides the places that were not picked."""
-        dim, indices, name = self._dim(a), results[0], "log_softmax" if a.log else "softmax"
+        dim, indices, whole = reduced_dims(a.axis, a.x.dim())[0], results[0], _LOG_SOFTMAX if a.log else _SOFTMAX
         scatter = Tensor.scatter_ if is_plain(grads[0]) else Tensor.scatter
-        if a.renormalize and "x" in needed and a.softcap is a.bias is a.mask is a.lengths is None and not a.causal:
-            y = call(name, a.x.gather(dim, indices), *a[1 : 1 + len(OPTIONS)], None)  # of the k places alone
-            return {"x": scatter(torch.zeros_like(a.x), dim, indices, _gradients(name, a, y, grads[0], ["x"])["x"])}
+        hides_none = a.softcap is a.bias is a.mask is a.lengths is a.window is None and not a.causal
+        if a.renormalize and "x" in needed and hides_none:
+            y = whole(*whole.taken_from(a, x=a.x.gather(dim, indices), sink=None))  # of the k places alone
+            return {"x": scatter(torch.zeros_like(a.x), dim, indices, whole.in_scores(a, y, grads[0], ["x"], {})["x"])}
         if a.renormalize:
             picked = torch.zeros_like(a.x, dtype=torch.bool).scatter(dim, indices, True)
-            a = a._replace(mask=picked if a.mask is None else picked & (a.mask != 0))
-        y = call(name, *a[: 1 + len(OPTIONS)], None)
-        return _gradients(name, a, y, scatter(torch.zeros_like(y), dim, indices, grads[0]), needed)
-
-    def _dim(self, a: Arguments) -> int:
-        return reduced_dims(self.name, a.axis, a.x.dim())[0]
+            a = a._replace(mask=picked if a.mask is None else picked & (a.mask != 0), sink=None)
+        y = whole(*whole.taken_from(a))
+        return whole.in_scores(a, y, scatter(torch.zeros_like(y), dim, indices, grads[0]), needed, {})
 
 
-_LOGSUMEXP = LogSumExp("logsumexp", x=Role.ARRAY, **OPTIONS, keepdims=Role.BOOL)
-
-OPERATIONS = [
-    *(Softmax(name) for name in ("softmax", "log_softmax", "softmin")),
-    *(SoftmaxBackward(f"{name}_backward") for name in ("softmax", "log_softmax", "softmin")),
-    _LOGSUMEXP,
-    BackwardOf(_LOGSUMEXP),
-    TopK("topk_softmax", x=Role.ARRAY, **OPTIONS, k=Role.INT, renormalize=Role.BOOL, log=Role.BOOL),
-]
+_SIMPLE_PARAMETERS = {"x", "axis", "temperature", "causal", "dtype"}
+_SOFTMAX, _LOG_SOFTMAX, _LOGSUMEXP = Softmax("softmax"), Softmax("log_softmax", is_log=True), LogSumExp("logsumexp")
+Softmax("softmin", sign=-1)
+TopK("topk_softmax")

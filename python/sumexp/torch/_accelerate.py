@@ -7,7 +7,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from sumexp import _torch_private as private
-from sumexp.torch._routes import ATTEMPTS, route
+from sumexp.torch._attempts import ATTEMPTS
+from sumexp.torch._routes import route
 
 
 class _Accelerate(TorchFunctionMode):

@@ -3,22 +3,25 @@
 They get plain tensors, or the fake ones that stand for those while a graph is compiled.
 """
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-import sumexp
-from sumexp import _core
-from sumexp import _torch_private as private
+from sumexp import _core, _torch_private as private
 from sumexp._core import is_plain_input, run
-from sumexp._torch import OPERATIONS, early_gradient, is_eager
-from sumexp._torch.checks import check
+from sumexp._torch import early_gradient
+from sumexp._torch.inference import check
 from sumexp._torch.losses import CROSS_ENTROPY
-from sumexp._torch.operation import PLAIN_TYPES, Arguments
+from sumexp._torch.operation import OPERATIONS, PLAIN_TYPES, Arguments
+from sumexp._torch.routing import is_eager
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+_LOGSUMEXP = OPERATIONS["logsumexp"]
 
 
 def _takes(input: Any) -> bool:
@@ -48,7 +51,7 @@ def _run_in_c_order(name: str, arguments: tuple[Any, ...]) -> Any:
     if not x.is_contiguous():
         strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and stride != 0]
         if any(outer < inner for outer, inner in itertools.pairwise(strides)):
-            x = sumexp.contiguous(x)
+            x = run("contiguous", (x,))
     return run(name, (x, *arguments[1:]))
 
 
@@ -57,7 +60,7 @@ def _unless_refused(name: str, arguments: tuple[Any, ...], function: Any = run) 
     try:
         if type(arguments[0]) not in PLAIN_TYPES:  # once compiled, it would be too late
             operation = OPERATIONS[name]
-            check(operation, operation.arguments(operation.prepare(arguments)[0]))
+            check(operation, operation.prepare(arguments))
         return cast("Tensor", function(name, arguments))
     except (TypeError, ValueError, IndexError) as error:
         if not getattr(error, "is_from_sumexp", False):
@@ -82,8 +85,8 @@ def softmax(
             return None
         elif torch.promote_types(input.dtype, dtype) != dtype:
             input = input.to(dtype)  # PyTorch rounds the input, not only the result
-        return _unless_refused(name, (input, dim, 1.0, None, None, None, None, False, dtype, None), _run_in_c_order)
-    return _unless_refused(name, (input, dim, 1.0, None, None, None, None, False, None, None))
+        return _unless_refused(name, OPERATIONS[name].named(x=input, axis=dim, dtype=dtype), _run_in_c_order)
+    return _unless_refused(name, (input, dim))
 
 
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None) -> Tensor | None:
@@ -92,7 +95,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
     if out is not None or not has_axes or not (is_plain or _takes(input)):
         return None
     dtype = torch.float32 if not is_plain and _is_autocast_to_float32(input) else None
-    result = _unless_refused("logsumexp", (input, dim, 1.0, None, None, None, None, False, dtype, keepdim))
+    result = _unless_refused("logsumexp", _LOGSUMEXP.named(input, dim, dtype=dtype, keepdims=keepdim))
     return result if is_plain or result is None else result.contiguous()
 
 
@@ -117,20 +120,27 @@ def cross_entropy(
         return None
     if size_average is not None or reduce is not None:
         reduction = private.legacy_reduction(size_average, reduce)
-    options = min(input.ndim - 1, 1), weight, ignore_index, reduction, None, label_smoothing, 0.0, 1.0, None
-    loss = _unless_refused("cross_entropy", (input, target, *options), _run_holding_copies)
+    a = CROSS_ENTROPY.named(
+        input,
+        target,
+        min(input.ndim - 1, 1),
+        class_weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    loss = _unless_refused("cross_entropy", a, _run_holding_copies)
     if loss is None:
         return None
     loss = loss if loss.dtype == dtype else loss.to(dtype)
     return loss if is_plain else loss.contiguous()
 
 
-def _run_holding_copies(name: str, arguments: tuple[Any, ...]) -> Any:
+def _run_holding_copies(name: str, a: Arguments) -> Any:
     """PyTorch's loss holds copies of some operands, so a program may change those before the backward pass."""
-    a = CROSS_ENTROPY.arguments(arguments)
     is_learned = a.logits.requires_grad or a.target.requires_grad or getattr(a.class_weight, "requires_grad", False)
     if not (is_learned or private.is_functorch_active()) or not torch.is_grad_enabled():
-        return run(name, arguments)
+        return run(name, a)
     is_autocast = private.is_any_autocast_enabled()
     if not a.target.is_contiguous() or (a.target.is_floating_point() and (is_autocast or a.label_smoothing != 0)):
         a = a._replace(target=_copy(a.target))
@@ -151,4 +161,24 @@ def _is_compiled(a: Arguments) -> bool:
 def _copy(x: Tensor) -> Any:
     """Ours, unlike PyTorch's, checks that there is memory, and is not dropped by a compiler."""
     is_watched = type(x) in PLAIN_TYPES and private.is_transforming()
-    return x.clone() if is_watched else sumexp.astype(x, x.dtype)
+    return x.clone() if is_watched else run("astype", (x, x.dtype))
+
+
+ATTEMPTS: dict[Any, Callable[..., Tensor | None]] = {
+    **{
+        getattr(owner, name): functools.partial(softmax, name)
+        for owner in (torch, Tensor, torch.special, F)
+        for name in ("softmax", "log_softmax")
+    },
+    **dict.fromkeys((torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp), logsumexp),
+    F.softmin: functools.partial(softmax, "softmin"),
+    F.cross_entropy: cross_entropy,
+}
+FUNCTIONS = tuple(ATTEMPTS)
+_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
+
+
+def attempt_first(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    named = {_NUMPY_SPELLINGS.get(name, name): x for name, x in kwargs.items()} if kwargs else kwargs
+    result = ATTEMPTS[function](*args, **named)
+    return function(*args, **kwargs) if result is None else result

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from sumexp.torch._routes import FUNCTIONS, attempt_first
+from sumexp.torch._attempts import FUNCTIONS, attempt_first
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -5,14 +5,15 @@
 #include <utility>
 
 #include "core/broadcast.hpp"
-#include "core/checks.hpp"
 #include "core/fail.hpp"
 #include "core/layout.hpp"
-#include "runtime/devices.hpp"
+#include "table/operation.hpp"
 #include "tensor/map_call.hpp"
 
 namespace sumexp {
 namespace {
+
+using namespace table;
 
 // Calls `visitor(number)` if the operand is one.
 template <class Visitor>
@@ -62,16 +63,21 @@ Arithmetic arithmetic_of(DType dtype) {
   return dtype == DType::uint64 ? Arithmetic::int128 : dtype >= DType::uint32 ? Arithmetic::int64 : Arithmetic::int32;
 }
 
+// A 0-d array in the host's memory serves as a number on any device.
+Device device_of(const Operand& a, const Operand& b) {
+  const Device first = a.array() != nullptr ? a.array()->device() : cpu();
+  return first.is_cuda() || b.array() == nullptr ? first : b.array()->device();
+}
+
+// Checked operands, as a problem that lacks only its result.
 class BinaryCall {
  public:
-  BinaryCall(BinaryOp op, const Operand& a, const Operand& b) : inputs_{&a, &b}, dtype_(common_dtype(op, a, b)) {
+  BinaryCall(BinaryOp op, const Operand& a, const Operand& b, const Context& context)
+      : context_(context), inputs_{&a, &b}, dtype_(common_dtype(op, a, b)), device_(device_of(a, b)) {
     const auto shape_of = [](const Operand& operand) { return operand.array() ? operand.array()->shape() : Dims(); };
     problem_.op = op;
     problem_.shape = broadcast_shapes(shape_of(a), shape_of(b));
     problem_.arithmetic = arithmetic_of(dtype_);
-    for (const Operand* input : inputs_) {
-      if (input->array() != nullptr && !device_.is_cuda()) device_ = input->array()->device();
-    }
     // Integers compare exactly, even where they promote to float64 or a number is out of the array's range.
     const bool are_integers = !is_floating(own_dtype(a)) && !is_floating(own_dtype(b));
     compares_wide_ =
@@ -79,31 +85,22 @@ class BinaryCall {
     if (compares_wide_) problem_.arithmetic = Arithmetic::int128;
     read(0, "a");
     read(1, "b");
-    result_strides_ = strides_of_wider_input();
     simplify();
   }
 
-  Tensor run(const std::optional<View>& out, const Context& context) {
-    const Dims& shape = problem_.shape;
-    const DType dtype = ops::is_comparison(*problem_.op) ? DType::boolean : dtype_;
-    if (out) {
-      check_out(*out, shape, dtype, device_);
-      for (int i = 0; i < 2; ++i) {
-        if (const View* array = inputs_[i]->array()) check_apart(*out, *array, i == 0 ? "a" : "b", true);
-      }
-    }
-    Tensor result = out ? Tensor(*out, nullptr) : allocate(shape, result_strides_, dtype, device_, context);
-    problem_.operands[0] = map_operand(result, shape, "out");
-    dispatch_map(problem_, device_, context);
-    return result;
+  BinaryCall(const BinaryCall&) = delete;  // the problem points at the numbers
+
+  void run(const View& out) {
+    problem_.operands[0] = map_operand(out, problem_.shape, "out");
+    dispatch_map(problem_, device_, context_);
   }
 
  private:
-  void read(int index, const char* role) {
+  void read(int index, const char* name) {
     MapOperand& operand = problem_.operands[index + 1];
     const Operand& input = *inputs_[index];
     if (const View* array = input.array()) {
-      operand = map_operand(*array, problem_.shape, role);
+      operand = map_operand(*array, problem_.shape, name);
       operand.is_number = array->rank() == 0 && !array->device().is_cuda();
       if (!operand.is_number && array->device() != device_) {
         const View& a = *inputs_[0]->array();
@@ -140,39 +137,69 @@ class BinaryCall {
     });
   }
 
-  // Dense, in the order of the input that is broadcast least.
-  [[nodiscard]] Dims strides_of_wider_input() const {
-    const auto spanned = [](const MapOperand& operand) {
-      return std::count_if(operand.strides.begin(), operand.strides.end(), [](auto stride) { return stride != 0; });
-    };
-    const auto& [out, a, b] = problem_.operands;
-    return dense_strides(problem_.shape, spanned(b) > spanned(a) ? b.strides : a.strides);
-  }
-
+  const Context& context_;
   std::array<const Operand*, 2> inputs_;
   std::array<std::uint64_t, 2> numbers_{};
   DType dtype_;
-  bool compares_wide_;
   Device device_;
-  Dims result_strides_;
+  bool compares_wide_;
   MapProblem problem_;
 };
 
+struct BinaryArguments {
+  BinaryOp op;
+  Operand a = 0;
+  Operand b = 0;
+
+  void list(const Visitor& each) {
+    each({"a", &a, Role::broadcast});
+    each({"b", &b, Role::broadcast});
+  }
+  BinaryCall check(const Context& context) const { return {op, a, b, context}; }
+  // The result has the order of dimensions of the operand that is broadcast least.
+  void infer(Results& results) const {
+    const auto spanned = [](const View* array) {
+      int count = 0;
+      for (int d = 0; array != nullptr && d < array->rank(); ++d)
+        count += array->shape()[d] != 1 && array->strides()[d] != 0;
+      return count;
+    };
+    ShapeRule rule(ops::is_comparison(op) ? DType::boolean : common_dtype(op, a, b), device_of(a, b));
+    rule.in_place = true;
+    rule.add_broadcast(a.array(), b.array());
+    const View* model = spanned(b.array()) > spanned(a.array()) ? b.array() : a.array();
+    for (int d = 0; model != nullptr && d < model->rank(); ++d) {
+      if (model->shape()[d] != 1) rule.dimensions[rule.rank - model->rank() + d].stride = model->strides().begin() + d;
+    }
+    results.declare(rule);
+  }
+  static void run(BinaryCall& call, Results& results) { call.run(results[0]); }
+};
+
+constexpr std::array kNames = {
+    "add",     "subtract", "multiply",   "multiply_or_zero", "divide_or_zero", "divide", "power",    "maximum",
+    "minimum", "less",     "less_equal", "greater",          "greater_equal",  "equal",  "not_equal"};
+
+template <std::size_t kOp>
+struct BinaryOf : BinaryArguments {
+  static constexpr Traits kTraits{kNames[kOp]};
+  BinaryOf() : BinaryArguments{static_cast<BinaryOp>(kOp)} {}
+};
+
+const auto kEntries = []<std::size_t... kOps>(std::index_sequence<kOps...>) noexcept {
+  return Entries<BinaryOf<kOps>...>();
+}(std::make_index_sequence<kNames.size()>());
+
 }  // namespace
 
-const char* Binary::name() const {
-  static constexpr std::array kNames = {
-      "add",     "subtract", "multiply",   "multiply_or_zero", "divide_or_zero", "divide", "power",    "maximum",
-      "minimum", "less",     "less_equal", "greater",          "greater_equal",  "equal",  "not_equal"};
-  return kNames.at(static_cast<int>(op));
-}
+const char* Binary::name() const { return kNames.at(static_cast<int>(op)); }
 
 Tensor Binary::operator()(const Operand& a, const Operand& b, const Context& context) const {
-  return named(name(), [&] { return BinaryCall(op, a, b).run({}, context); });
+  return call_as(name(), BinaryArguments{op, a, b}, context)[0];
 }
 
 void Binary::operator()(const Operand& a, const Operand& b, const View& out, const Context& context) const {
-  named(name(), [&] { BinaryCall(op, a, b).run(out, context); });
+  call_as(name(), BinaryArguments{op, a, b}, context, out);
 }
 
 }  // namespace sumexp

@@ -1,158 +1,86 @@
-#include "sumexp/linear_head.hpp"
-
-#include <algorithm>
 #include <cmath>
 
 #include "core/checks.hpp"
-#include "core/fail.hpp"
-#include "head/head_call.hpp"
-#include "rows/row_call.hpp"
+#include "head/sweep.hpp"
+#include "ops/cross_entropy/definition.hpp"
+#include "ops/linear_head/chunk_losses.hpp"
+#include "ops/token_logprobs/definition.hpp"
 #include "sumexp/storage.hpp"
-#include "tensor/map_call.hpp"
 
 namespace sumexp {
 namespace {
 
-// As `named`, for an operation whose errors may come from the loss of the same name without "linear_".
-template <class Body>
-auto named_head(const std::string& name, Body&& body) {
-  try {
-    return body();
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    const bool is_inner = message.starts_with("cross_entropy") || message.starts_with("token_logprobs");
-    fail(error.kind(), name, ": ", is_inner ? message.substr(message.find(' ') + 1) : message);
+using namespace table;
+
+constexpr std::array kOperands = {"hidden", "weight", "bias"};
+
+// The arguments that all of a head's operations share. `Loss` is the definition of the loss over whole logits.
+template <class Loss>
+struct Head {
+  LinearHead head{unset(), unset()};
+  View target = unset();
+  decltype(Loss::options) options = {};
+  HeadWanted wanted = {};
+
+  void list(const Visitor& each, int revision_of_wanted = kInternal) {
+    each({"hidden", &head.hidden});
+    each({"weight", &head.weight});
+    each({"bias", &head.bias});
+    each({"dtype", &head.dtype});
+    each({"workspace_bytes", &head.workspace_bytes});
+    each({"target", &target});
+    Loss::list_options(each, options);
+    each({"wants_hidden", &wanted.hidden, Role::plain, revision_of_wanted});
+    each({"wants_weight", &wanted.weight, Role::plain, revision_of_wanted});
+    each({"wants_bias", &wanted.bias, Role::plain, revision_of_wanted});
+    each({"vocabulary", &head.shard, Role::shared, kInternal});
   }
+  // `check_more` gets the loss over all logits, and its checked call.
+  Context check(const Context& context, const std::function<void(const Loss&, ClassCall&)>& check_more = {}) const {
+    Loss loss{check_head(head), target, options};
+    if (is_floating(target.dtype())) fail(ErrorKind::type, "target must be class indices, not ", target.dtype());
+    if (options.axis != -1 || options.shard || options.mask) {
+      fail(ErrorKind::value, "the options' axis, shard and mask must stay unset");
+    }
+    if constexpr (requires { options.class_weight; }) {
+      if (options.class_weight) fail(ErrorKind::value, "class_weight must stay unset");
+    }
+    if (wanted.bias && !head.bias) fail(ErrorKind::value, "there is no bias to take the gradient of");
+    if (head.shard) loss.options.shard = Shard{head.shard->first_class, head.shard->classes};
+    ClassCall call = loss.check(context, false);
+    if (check_more) check_more(loss, call);
+    return context;
+  }
+
+  [[nodiscard]] bool wants_any() const { return wanted.hidden || wanted.weight || wanted.bias; }
+  [[nodiscard]] DType accumulator() const { return accumulator_for(product_dtype(head)); }
+  // Calls `visitor(operand, gradient)` for each operand whose gradient is wanted.
+  void for_each_wanted(HeadGradients&& gradients, const auto& visitor) const {
+    if (wanted.hidden) visitor(head.hidden, gradients.hidden);
+    if (wanted.weight) visitor(head.weight, gradients.weight);
+    if (wanted.bias && head.bias) visitor(*head.bias, gradients.bias);
+  }
+};
+
+// The losses write dense results.
+Tensor dense_result(Results& results, int index, const Context& context) {
+  return results[index].is_contiguous() ? results[index] : results.rule(index).allocate(context);
 }
 
-bool wants_any(const HeadWanted& wanted) { return wanted.hidden || wanted.weight || wanted.bias; }
-
-// A loss's inputs and results that have one value for each token, and their parts for a chunk.
-template <class Options>
-class TokenLoss : public HeadLoss {
- protected:
-  TokenLoss(const HeadCall& call, const View& target, const Options& options)
-      : context_(call.context()), target_(call.flat_targets(target, "target")), options_(options) {
-    if (options.axis != -1 || options.shard) fail(ErrorKind::value, "the options' axis and shard must stay unset");
-    if (target_.rank() == 0) target_ = target_.unsqueeze(0);
-    if (const View* array = options.temperature.array()) temperature_ = call.flat(*array, "temperature");
-  }
-
-  static View part(const View& values, const HeadChunk& chunk) {
-    return values.rank() == 0 ? values : values.slice(0, chunk.rows);
-  }
-  [[nodiscard]] View target(const HeadChunk& chunk) const { return part(target_, chunk); }
-  [[nodiscard]] Options options(const HeadChunk& chunk) const {
-    Options options = options_;
-    if (temperature_) options.temperature = part(*temperature_, chunk);
-    options.shard = chunk.shard;
-    return options;
-  }
-  // `results` are dense.
-  void keep(const View& values, const View& results, const HeadChunk& chunk) const {
-    const Dims shape = values.rank() == 2 ? target_.shape() : Dims{results.size()};
-    copy_elements(values, part(results.restrided(shape, View::c_strides(shape)), chunk), context_);
-  }
-
-  const Context& context_;
-
- private:
-  Tensor target_;
-  std::optional<Tensor> temperature_;
-  Options options_;
-};
-
-LossOptions for_each_row(LossOptions options) {
-  if (options.class_weight) fail(ErrorKind::value, "class_weight must stay unset");
-  options.reduction = Reduction::none;
-  options.normalizer.reset();
-  return options;
-}
-
-struct HeadCrossEntropy : TokenLoss<LossOptions> {
-  HeadCrossEntropy(const HeadCall& call, const View& target, const LossOptions& options)
-      : TokenLoss(call, target, for_each_row(options)) {}
-
-  [[nodiscard]] Tensor own_state(const HeadChunk& chunk) const override {
-    return cross_entropy_state(chunk.logits, target(chunk), options(chunk), context_);
-  }
-  [[nodiscard]] Tensor merged_state(const HeadChunk& chunk) const override {
-    return merge_cross_entropy_states(chunk.logits, target(chunk), options(chunk), context_);
-  }
-  void finish(const HeadChunk& chunk, bool with_values, bool with_gradient) const override {
-    const View& logits = chunk.logits;
-    if (!with_gradient) {
-      if (with_values) keep(cross_entropy(logits, target(chunk), options(chunk), context_), losses.value(), chunk);
-      return;
-    }
-    const LossAndGradient both = cross_entropy_with_gradient(part(upstream.value(), chunk), logits, target(chunk),
-                                                             options(chunk), {logits}, context_);
-    if (with_values) keep(both.loss, losses.value(), chunk);
-  }
-
-  std::optional<Tensor> upstream;
-  std::optional<Tensor> losses;
-};
-
-struct HeadLogprobs : TokenLoss<LogprobOptions> {
-  HeadLogprobs(const HeadCall& call, const View& target, const LogprobOptions& options)
-      : TokenLoss(call, target, options) {}
-
-  [[nodiscard]] Tensor own_state(const HeadChunk& chunk) const override {
-    return token_logprobs_state(chunk.logits, target(chunk), options(chunk), context_);
-  }
-  [[nodiscard]] Tensor merged_state(const HeadChunk& chunk) const override {
-    return merge_token_logprobs_states(chunk.logits, target(chunk), options(chunk), context_);
-  }
-  void finish(const HeadChunk& chunk, bool with_values, bool with_gradient) const override {
-    if (with_values) {
-      const TokenLogprobs values = token_logprobs(chunk.logits, target(chunk), options(chunk), context_);
-      keep(values.logp, logp.value(), chunk);
-      if (values.entropy) keep(*values.entropy, entropy.value(), chunk);
-    }
-    if (!with_gradient) return;
-    token_logprobs_backward(part(logp.value(), chunk), entropy ? std::optional(part(*entropy, chunk)) : std::nullopt,
-                            chunk.logits, target(chunk), options(chunk), {chunk.logits}, context_);
-  }
-
-  // The results going forward, and their gradients going backward.
-  std::optional<Tensor> logp;
-  std::optional<Tensor> entropy;
-};
-
-Tensor scalar(double value, const HeadCall& call, Device device) {
-  return add(zeros({}, DType::float64, device, call.context()), value, call.context());
+Tensor scalar(double value, const HeadOperands& head) {
+  return add(zeros({}, DType::float64, head.hidden.device(), head.context), value, head.context);
 }
 
 // What the sum of the rows' losses is divided by, as a float64 scalar on the device.
-Tensor divisor_of(const HeadCall& call, const View& target, const LossOptions& options) {
-  const Context& context = call.context();
+Tensor divisor_of(const HeadOperands& head, const View& target, const LossOptions& options) {
+  const Context& context = head.context;
   if (options.normalizer) {
-    if (options.reduction != Reduction::mean) fail(ErrorKind::value, "normalizer needs the mean reduction");
-    if (const View* array = options.normalizer->array()) {
-      check_device(*array, target.device(), "normalizer");
-      if (array->size() != 1) fail(ErrorKind::value, "normalizer must be a scalar, not of shape ", array->shape());
-      return astype(array->restrided({}, {}), DType::float64, context);
-    }
-    const double number = options.normalizer->number();
-    if (!(number >= 0 && std::isfinite(number))) {
-      fail(ErrorKind::value, "normalizer must be finite and not negative, not ", number);
-    }
-    return scalar(number, call, target.device());
+    const View* array = options.normalizer->array();
+    return array ? astype(array->restrided({}, {}), DType::float64, context)
+                 : scalar(options.normalizer->number(), head);
   }
-  if (options.reduction != Reduction::mean) return scalar(1, call, target.device());
+  if (options.reduction != Reduction::mean) return scalar(1, head);
   return sum_to(astype(not_equal(target, options.ignore_index, context), DType::float64, context), {}, context);
-}
-
-Tensor reduce(const Tensor& losses, const View& divisor, const LossOptions& options, const Context& context) {
-  if (options.reduction == Reduction::none) return losses;
-  RowCall sum(RowOp::sum, losses, Axes::all(), losses.dtype(), context);
-  sum.settings().divisor = buffer_of(divisor);
-  sum.settings().empty_is_zero = options.normalizer.has_value();
-  sum.read_places(kFirst, losses, "losses");
-  Tensor loss = sum.write_rows(kResult, losses.dtype());
-  sum.run();
-  return loss;
 }
 
 // Divided by the number of tokens, a float16 gradient of the logits would round to zero. So it is taken this much
@@ -162,73 +90,210 @@ double float16_headroom(const LossOptions& options) {
   return temperature > 0 ? std::exp2(8 + std::floor(std::log2(temperature))) : 1;
 }
 
-LinearLoss forward(const LinearHead& head, const View& target, const LossOptions& options, const HeadWanted& wanted,
-                   const Context& context) {
-  HeadCall call(head, target, context);
-  HeadCrossEntropy loss(call, target, options);
-  const Tensor divisor = divisor_of(call, target, options);
-  const Tensor losses = loss.losses.emplace(call.new_values());
-  HeadSaved saved;
-  if (!wants_any(wanted) || options.reduction == Reduction::none || !call.can_take_early(wanted)) {
-    saved.states = call.take_values(loss, wants_any(wanted));
-  } else if (call.dtype() != DType::float16) {
-    loss.upstream = divide(1, divisor, context);
-    saved.unit_gradients = call.take_early_gradients(loss, wanted);
-  } else {
-    const double headroom = float16_headroom(options);
-    loss.upstream = scalar(headroom, call, target.device());
-    // With every target ignored, the gradients are zeros, and stay so.
-    const Tensor factor = divide(1 / headroom, add(divisor, equal(divisor, 0, context), context), context);
-    saved.unit_gradients = scale_gradients(call.take_early_gradients(loss, wanted), factor, head, false, context);
+struct HeadLossCall : Head<CrossEntropy> {
+  static constexpr Traits kTraits{"linear_cross_entropy", "linear_cross_entropy_backward", kOperands};
+
+  void infer(Results& results) const {
+    const bool is_reduced = options.reduction != Reduction::none;
+    results.declare(is_reduced ? ShapeRule(accumulator(), head.hidden.device()) : c_ordered(target, accumulator()));
   }
-  return {reduce(losses, divisor, options, context), saved};
+  void run(const Context& context, Results& results) const {
+    const HeadOperands operands(head, context);
+    HeadCrossEntropy loss(operands, target, options);
+    const bool is_reduced = options.reduction != Reduction::none;
+    const Tensor divisor = divisor_of(operands, target, options);
+    const Tensor rows = loss.losses.emplace(is_reduced ? c_ordered(target, accumulator()).allocate(context)
+                                                       : dense_result(results, 0, context));
+    const bool is_early = wants_any() && is_reduced && can_take_early(operands, wanted);
+    const bool has_headroom = is_early && operands.dtype == DType::float16;
+    const double headroom = float16_headroom(options);
+    if (is_early) loss.upstream = has_headroom ? scalar(headroom, operands) : divide(1, divisor, context);
+    Sweep sweep{true, is_early ? wanted : HeadWanted{}, {.all = {}, .are_kept = wants_any() && !is_early}};
+    const HeadGradients early = sweep.run(operands, loss, results.context());
+    if (has_headroom) {
+      // With every target ignored, the gradients are zeros, and stay so.
+      const Tensor factor = divide(1 / headroom, add(divisor, equal(divisor, 0, context), context), context);
+      for_each_wanted(HeadGradients(early),
+                      [&](const View&, const auto& sum) { scale_elements(*sum, factor, *sum, context); });
+    }
+    results.saved = {is_early ? std::nullopt : sweep.states.all, early.hidden, early.weight, early.bias};
+    if (!is_reduced) return results.deliver(0, rows);
+    RowSettings scale;
+    scale.divisor = buffer_of(divisor);
+    scale.empty_is_zero = options.normalizer.has_value();
+    sum_rows(rows, Axes::all(), results[0], context, scale);
+  }
+};
+
+// For a traced graph, which cannot hide what it saves: the loss, and then the wanted gradients for an upstream of 1.
+struct WithGradients : HeadLossCall {
+  static constexpr Traits kTraits{.name = "linear_cross_entropy_with_gradients",
+                                  .has_several_results = true,
+                                  .name_in_errors = "linear_cross_entropy"};
+
+  void list(const Visitor& each) { Head::list(each, 1); }
+  Context check(const Context& context) const {
+    if (options.reduction == Reduction::none || product_dtype(head) == DType::float16) {
+      fail(ErrorKind::value, "gradients in the forward pass need a reduction, and products that are not float16");
+    }
+    return Head::check(context);
+  }
+  void infer(Results& results) const {
+    HeadLossCall::infer(results);
+    for_each_wanted({}, [&](const View& operand, const auto&) {
+      const bool is_bias = head.bias && &operand == &*head.bias;
+      results.declare(c_ordered(operand, is_bias ? accumulator() : sum_dtype(head, operand, true)));
+    });
+  }
+  void run(const Context& context, Results& results) const {
+    HeadLossCall::run(context, results);
+    int index = 1;
+    for (const std::optional<Tensor>& gradient : std::exchange(results.saved, {})) {
+      if (gradient) results.deliver(index++, *gradient);
+    }
+  }
+};
+
+struct HeadLogprobsCall : Head<Logprobs> {
+  static constexpr Traits kTraits{"linear_token_logprobs", "linear_token_logprobs_backward", kOperands, true};
+
+  void infer(Results& results) const {
+    results.declare(c_ordered(target, accumulator()));
+    ShapeRule tokens = c_ordered(head.hidden, accumulator());
+    tokens.rank = std::max(tokens.rank - 1, 0);
+    if (options.return_entropy) results.declare(tokens);
+  }
+  void run(const Context& context, Results& results) const {
+    const HeadOperands operands(head, context);
+    HeadLogprobs loss(operands, target, options);
+    loss.logp = dense_result(results, 0, context);
+    loss.entropy = results.if_declared(1);
+    Sweep sweep{true, {}, {.all = {}, .are_kept = wants_any()}};
+    sweep.run(operands, loss, results.context());
+    results.deliver(0, *loss.logp);
+    results.saved = {sweep.states.all, {}, {}, {}};
+  }
+};
+
+// Its results are the wanted gradients.
+template <class Loss>
+struct Backward : Head<Loss> {
+  View grad = unset();
+  HeadSaved saved = {};
+
+  void list(const Visitor& each) {
+    Head<Loss>::list(each, 1);
+    each({"states", &saved.states, Role::shared, kInternal});
+    each({"early_hidden", &saved.unit_gradients.hidden, Role::shared, kInternal});
+    each({"early_weight", &saved.unit_gradients.weight, Role::shared, kInternal});
+    each({"early_bias", &saved.unit_gradients.bias, Role::shared, kInternal});
+  }
+  void infer(Results& results) const {
+    this->for_each_wanted(
+        {}, [&](const View& operand, const auto&) { results.declare(c_ordered(operand, operand.dtype())); });
+  }
+  void sweep(const HeadOperands& operands, const HeadLoss& loss, Results& results) const {
+    const std::optional<Tensor>& states = saved.states;
+    if (states && (states->rank() != 2 || states->shape()[0] != operands.tokens())) {
+      fail(ErrorKind::value, "saved states of shape ", states->shape(), " are not those of ", operands.tokens(),
+           " tokens");
+    }
+    int index = 0;
+    this->for_each_wanted(Sweep{false, this->wanted, {states}}.run(operands, loss, results.context()),
+                          [&](const View&, const auto& sum) { results.deliver(index++, *sum); });
+  }
+};
+
+struct LossBackward : Backward<CrossEntropy> {
+  static constexpr Traits kTraits{.name = "linear_cross_entropy_backward", .has_several_results = true};
+
+  void list(const Visitor& each) {
+    each({"grad", &grad, Role::upstream});
+    Backward::list(each);
+  }
+  Context check(const Context& context) const {
+    return Head::check(context, [&](const CrossEntropy& loss, ClassCall& call) { loss.read_grad(call, grad); });
+  }
+  void run(const Context& context, Results& results) const {
+    const HeadGradients& early = saved.unit_gradients;
+    if (early.hidden || early.weight || early.bias) return scale_early(context, results);
+    const HeadOperands operands(head, context);
+    HeadCrossEntropy loss(operands, target, options);
+    loss.upstream = divide(operands.flat(grad), divisor_of(operands, target, options), context);
+    sweep(operands, loss, results);
+  }
+  // In place, where they have their operands' dtypes.
+  void scale_early(const Context& context, Results& results) const {
+    check_same_shape(grad, {}, "grad");
+    int index = 0;
+    for_each_wanted(HeadGradients(saved.unit_gradients), [&](const View& operand, const std::optional<Tensor>& sum) {
+      if (!sum) fail(ErrorKind::value, "a wanted gradient was not wanted in the forward call that saved the others");
+      check_out(*sum, operand.shape(), sum->dtype(), operand.device());
+      if (sum->dtype() == operand.dtype()) results.deliver(index, *sum);
+      scale_elements(*sum, grad, results[index++], context);
+    });
+  }
+};
+
+struct LogprobsBackward : Backward<Logprobs> {
+  static constexpr Traits kTraits{.name = "linear_token_logprobs_backward", .has_several_results = true};
+  std::optional<View> entropy_grad = {};
+
+  void list(const Visitor& each) {
+    each({"grad", &grad, Role::upstream});
+    each({"entropy_grad", &entropy_grad, Role::upstream});
+    Backward::list(each);
+  }
+  Context check(const Context& context) const {
+    return Head::check(context,
+                       [&](const Logprobs& loss, ClassCall& call) { loss.read_grads(call, grad, entropy_grad); });
+  }
+  void run(const Context& context, Results& results) const {
+    const HeadOperands operands(head, context);
+    HeadLogprobs loss(operands, target, options);
+    loss.logp = operands.flat(grad, loss.per_token);
+    if (entropy_grad) loss.entropy = operands.flat(*entropy_grad);
+    sweep(operands, loss, results);
+  }
+};
+
+const Entries<HeadLossCall, WithGradients, LossBackward, HeadLogprobsCall, LogprobsBackward> kEntries;
+
+HeadSaved saved_in(const Results& results) {
+  return {results.saved[0], {results.saved[1], results.saved[2], results.saved[3]}};
+}
+
+HeadGradients gradients_in(Results results, const HeadWanted& wanted) {
+  int index = 0;
+  const auto next = [&](bool is_wanted) { return is_wanted ? results.if_declared(index++) : std::nullopt; };
+  return {next(wanted.hidden), next(wanted.weight), next(wanted.bias)};
 }
 
 }  // namespace
 
 LinearLoss linear_cross_entropy(const LinearHead& head, const View& target, const LossOptions& options,
                                 const HeadWanted& wanted, const Context& context) {
-  return named_head("linear_cross_entropy", [&] { return forward(head, target, options, wanted, context); });
+  Results results = call(HeadLossCall{{head, target, options, wanted}}, context);
+  return {results[0], saved_in(results)};
 }
 
 HeadGradients linear_cross_entropy_backward(const View& grad, const LinearHead& head, const View& target,
                                             const LossOptions& options, const HeadWanted& wanted,
                                             const HeadSaved& saved, const Context& context) {
-  return named_head("linear_cross_entropy_backward", [&] {
-    const HeadGradients& early = saved.unit_gradients;
-    if (early.hidden || early.weight || early.bias) return scale_gradients(early, grad, head, true, context);
-    check_floating(grad, "grad");
-    if (options.reduction != Reduction::none) check_same_shape(grad, {}, "grad");
-    HeadCall call(head, target, context);
-    HeadCrossEntropy loss(call, target, options);
-    loss.upstream = divide(call.flat(grad, "grad"), divisor_of(call, target, options), context);
-    return call.take_gradients(loss, wanted, saved.states);
-  });
+  return gradients_in(call(LossBackward{{{head, target, options, wanted}, grad, saved}}, context), wanted);
 }
 
 LinearLogprobs linear_token_logprobs(const LinearHead& head, const View& target, const LogprobOptions& options,
                                      const HeadWanted& wanted, const Context& context) {
-  return named_head("linear_token_logprobs", [&] {
-    HeadCall call(head, target, context, true);
-    HeadLogprobs loss(call, target, options);
-    LinearLogprobs result{{loss.logp.emplace(empty(target.shape(), call.accumulator(), target.device(), context)), {}},
-                          {}};
-    if (options.return_entropy) result.entropy = loss.entropy = call.new_values();
-    result.saved.states = call.take_values(loss, wants_any(wanted));
-    return result;
-  });
+  Results results = call(HeadLogprobsCall{{head, target, options, wanted}}, context);
+  return {{results[0], results.if_declared(1)}, saved_in(results)};
 }
 
 HeadGradients linear_token_logprobs_backward(const View& logp_grad, const std::optional<View>& entropy_grad,
                                              const LinearHead& head, const View& target, const LogprobOptions& options,
                                              const HeadWanted& wanted, const HeadSaved& saved, const Context& context) {
-  return named_head("linear_token_logprobs_backward", [&] {
-    HeadCall call(head, target, context, true);
-    HeadLogprobs loss(call, target, options);
-    loss.logp = call.flat_targets(logp_grad, "grad");
-    if (entropy_grad) loss.entropy = call.flat(*entropy_grad, "grad");
-    return call.take_gradients(loss, wanted, saved.states);
-  });
+  return gradients_in(
+      call(LogprobsBackward{{{head, target, options, wanted}, logp_grad, saved}, entropy_grad}, context), wanted);
 }
 
 }  // namespace sumexp

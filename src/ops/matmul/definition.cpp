@@ -3,18 +3,21 @@
 #include "core/broadcast.hpp"
 #include "core/checks.hpp"
 #include "core/fail.hpp"
-#include "runtime/devices.hpp"
 #include "sumexp/storage.hpp"
+#include "table/operation.hpp"
 #include "tensor/map_call.hpp"
 #include "tensor/matmul_call.hpp"
 
 namespace sumexp {
 namespace {
 
+using namespace table;
+
 // Checked operands, with vectors turned into matrices.
 struct Factors {
-  Factors(const View& first, const View& second)
-      : a(first),
+  Factors(const View& first, const View& second, const Context& context)
+      : context(context),
+        a(first),
         b(second),
         dtype(promote(first.dtype(), second.dtype())),
         has_rows(a.rank() > 1),
@@ -39,6 +42,7 @@ struct Factors {
     return has_rows ? result : result.unsqueeze(-2);
   }
 
+  const Context& context;
   View a;
   View b;
   DType dtype;
@@ -76,51 +80,76 @@ void multiply_and_sum(View left, View right, View out, const Context& context) {
                     joined(out, rank - 2, rank - 1), context);
 }
 
-// The gradient of `operand`, which is `matrices` in the product.
-Tensor gradient_of(const View& operand, const View& matrices, const View& left, const View& right,
-                   const Context& context) {
-  check_floating(operand, "an operand that gets a gradient");
-  const Dims strides = View::c_strides(operand.shape());
-  Tensor gradient = allocate(operand.shape(), strides, promote(left.dtype(), right.dtype()), operand.device(), context);
-  multiply_and_sum(left, right, reshape(gradient, matrices.shape()), context);
-  return gradient.dtype() == operand.dtype() ? gradient : dense_copy(gradient, strides, operand.dtype(), context);
-}
+struct Matmul {
+  static constexpr Traits kTraits{"matmul", "matmul_backward", {"a", "b"}};
+  View a = unset();
+  View b = unset();
 
-}  // namespace
+  void list(const Visitor& each) {
+    each({"a", &a});
+    each({"b", &b});
+  }
+  Factors check(const Context& context) const { return {a, b, context}; }
+  void infer(Results& results) const {
+    ShapeRule rule(promote(a.dtype(), b.dtype()), a.device());
+    rule.in_place = true;
+    rule.add_broadcast(&a, &b, 2);
+    if (a.rank() > 1) rule.add(a, a.rank() - 2, true);
+    if (b.rank() > 1) rule.add(b, b.rank() - 1, true);
+    results.declare(rule);
+  }
+  void run(const Factors& factors, Results& results) const {
+    const bool is_in_place = results[0].data() == a.data() || results[0].data() == b.data();
+    const Tensor out = is_in_place ? results.rule(0).allocate(factors.context) : results[0];
+    multiply_matrices(factors.a, factors.b, factors.as_matrices(out), factors.context);
+    if (is_in_place) results.deliver(0, out);
+  }
+};
 
-Tensor matmul(const View& a, const View& b, const Context& context) {
-  return named("matmul", [&] {
-    const Factors factors(a, b);
-    Tensor result = allocate(factors.shape, View::c_strides(factors.shape), factors.dtype, a.device(), context);
-    multiply_matrices(factors.a, factors.b, factors.as_matrices(result), context);
-    return result;
-  });
-}
+struct MatmulBackward : Matmul {
+  static constexpr Traits kTraits{"matmul_backward"};
+  View grad = unset();
+  bool in_b = false;
 
-void matmul(const View& a, const View& b, const View& out, const Context& context) {
-  named("matmul", [&] {
-    const Factors factors(a, b);
-    check_out(out, factors.shape, factors.dtype, a.device());
-    check_apart(out, a, "a", true);
-    check_apart(out, b, "b", true);
-    if (out.data() == a.data() || out.data() == b.data()) return copy_elements(matmul(a, b, context), out, context);
-    multiply_matrices(factors.a, factors.b, factors.as_matrices(out), context);
-  });
-}
+  [[nodiscard]] const View& operand() const { return in_b ? b : a; }
 
-MatmulGradients matmul_backward(const View& grad, const View& a, const View& b, const MatmulWanted& wanted,
-                                const Context& context) {
-  return named("matmul_backward", [&] {
-    const Factors factors(a, b);
+  void list(const Visitor& each) {
+    each({"grad", &grad, Role::upstream});
+    Matmul::list(each);
+    each({"in_b", &in_b, Role::picks_second});
+  }
+  Factors check(const Context& context) const {
+    Factors factors = Matmul::check(context);
     check_device(grad, a.device(), "grad");
     check_floating(grad, "grad");
     check_same_shape(grad, factors.shape, "grad");
+    check_floating(operand(), "an operand that gets a gradient");
+    return factors;
+  }
+  void infer(Results& results) const { results.declare(c_ordered(operand(), operand().dtype())); }
+  void run(const Factors& factors, Results& results) const {
     const View upstream = factors.as_matrices(grad);
-    MatmulGradients gradients;
-    if (wanted.a) gradients.a = gradient_of(a, factors.a, upstream, factors.b.transpose(), context);
-    if (wanted.b) gradients.b = gradient_of(b, factors.b, factors.a.transpose(), upstream, context);
-    return gradients;
-  });
+    const View left = in_b ? factors.a.transpose() : upstream;
+    const View right = in_b ? upstream : factors.b.transpose();
+    const Tensor gradient = c_ordered(operand(), promote(left.dtype(), right.dtype())).allocate(factors.context);
+    multiply_and_sum(left, right, reshape(gradient, (in_b ? factors.b : factors.a).shape()), factors.context);
+    results.deliver(0, gradient);
+  }
+};
+
+const Entries<Matmul, MatmulBackward> kEntries;
+
+}  // namespace
+
+Tensor matmul(const View& a, const View& b, const Context& context) { return call(Matmul{a, b}, context)[0]; }
+void matmul(const View& a, const View& b, const View& out, const Context& context) { call(Matmul{a, b}, context, out); }
+
+MatmulGradients matmul_backward(const View& grad, const View& a, const View& b, const MatmulWanted& wanted,
+                                const Context& context) {
+  MatmulGradients gradients;
+  if (wanted.a) gradients.a = call(MatmulBackward{{a, b}, grad, false}, context)[0];
+  if (wanted.b) gradients.b = call(MatmulBackward{{a, b}, grad, true}, context)[0];
+  return gradients;
 }
 
 }  // namespace sumexp

@@ -1,163 +1,135 @@
-#include "sumexp/softmax.hpp"
-
 #include "core/checks.hpp"
-#include "core/fail.hpp"
-#include "scores/options.hpp"
+#include "scores/scored.hpp"
 
 namespace sumexp {
 namespace {
 
-struct Function {
+using namespace table;
+
+struct Variant {
   const char* name;
+  const char* backward;
   RowOp op;
+  RowOp backward_op;
   double sign;
 };
 
-constexpr Function kSoftmax{"softmax", RowOp::softmax, 1};
-constexpr Function kLogSoftmax{"log_softmax", RowOp::log_softmax, 1};
-constexpr Function kSoftmin{"softmin", RowOp::softmax, -1};
-constexpr Function kSoftmaxBackward{"softmax_backward", RowOp::softmax_backward, 1};
-constexpr Function kLogSoftmaxBackward{"log_softmax_backward", RowOp::log_softmax_backward, 1};
-constexpr Function kSoftminBackward{"softmin_backward", RowOp::softmax_backward, -1};
+constexpr Variant kSoftmax{"softmax", "softmax_backward", RowOp::softmax, RowOp::softmax_backward, 1};
+constexpr Variant kSoftmin{"softmin", "softmin_backward", RowOp::softmax, RowOp::softmax_backward, -1};
+constexpr Variant kLog{"log_softmax", "log_softmax_backward", RowOp::log_softmax, RowOp::log_softmax_backward, 1};
 
-DType result_dtype(const View& x, const SoftmaxOptions& options) {
-  if (!options.dtype && !is_floating(x.dtype())) {
-    fail(ErrorKind::type, "scores of dtype ", x.dtype(), " need a floating-point dtype= for the result");
+// The sink's gradient is minus the product of two values a row, which the two passes save if asked: the sink's
+// probability, and the sum that the backward formula subtracts.
+struct WithSink : Scored {
+  bool saves_for_sink = false;
+
+  void infer(Results& results) const { results.declare(like(x, dtype())); }
+  void run(RowCall& call, Results& results) const {
+    if (saves_for_sink) {
+      results.saved = {rows_of(x, options.axis, call.accumulator()).allocate(call.context())};
+      call.write_rows(kResult, *results.saved[0]);
+    }
+    call.run_into(results[0]);
   }
-  const DType dtype = options.dtype.value_or(x.dtype());
-  if (!is_floating(dtype)) fail(ErrorKind::type, "dtype must be floating point, not ", dtype);
-  return dtype;
-}
-
-// A call that has read `x` and what the options say of its scores.
-struct ScoredCall : RowCall {
-  ScoredCall(RowOp op, const View& x, const SoftmaxOptions& options, const Context& context)
-      : RowCall(op, x, options.axis,
-                accumulator_for(is_floating(x.dtype()) ? x.dtype() : DType::float64, result_dtype(x, options)),
-                context),
-        dtype(result_dtype(x, options)) {
-    read_places(kScores, floating(x), "x");
-    read_scores(*this, options);
-  }
-
-  DType dtype;
 };
 
-Tensor forward(const Function& function, const View& x, const std::optional<View>& out, const SoftmaxOptions& options,
-               const Context& context) {
-  return named(function.name, [&] {
-    ScoredCall call(function.op, x, options, context);
-    call.settings().sign = function.sign;
-    Tensor result = call.write_places(out, call.dtype);
-    call.run();
-    return result;
-  });
-}
+template <const Variant& kVariant>
+struct Forward : WithSink {
+  static constexpr Traits kTraits{kVariant.name, kVariant.backward, {"x"}};
 
-Tensor backward(const Function& function, const View& grad, const Saved& saved, const std::optional<View>& out,
-                const SoftmaxOptions& options, const Context& context) {
-  return named(function.name, [&] {
-    const View& y = saved.y;
+  void list(const Visitor& each) {
+    Scored::list(each);
+    each({"saves_for_sink", &saves_for_sink, Role::plain, kInternal});
+  }
+  RowCall check(const Context& context) const {
+    RowCall call = read(kVariant.op, context);
+    call.settings().sign = kVariant.sign;
+    return call;
+  }
+};
+
+// Its rows are those of the forward call's result.
+template <const Variant& kVariant>
+struct Backward : WithSink {
+  static constexpr Traits kTraits{kVariant.backward};
+  View grad = unset();
+  std::optional<View> input = {};
+
+  void list(const Visitor& each) {
+    each({"grad", &grad, Role::upstream});
+    each({"y", &x, Role::scores});
+    each({"x", &input});
+    list_scores(each, options);
+    each({"saves_for_sink", &saves_for_sink, Role::plain, kInternal});
+  }
+  RowCall check(const Context& context) const {
+    const View& y = x;
     check_floating(y, "y");
     check_floating(grad, "grad");
     check_same_shape(grad, y.shape(), "grad");
-    const DType dtype = result_dtype(y, options);
-    RowCall call(function.op, y, options.axis, accumulator_for(y.dtype(), dtype), context);
-    call.settings().sign = function.sign;
+    RowCall call(kVariant.backward_op, y, options.axis, accumulator_for(y.dtype(), dtype()), context);
+    call.settings().sign = kVariant.sign;
     call.widen_for(grad.dtype());
     call.read_places(kFirst, y, "y");
     call.read_places(kSecond, grad, "grad");
     if (options.softcap) {
-      if (!saved.x) fail(ErrorKind::value, "x is needed with softcap");
-      check_same_shape(*saved.x, y.shape(), "x");
-      call.widen_for(saved.x->dtype());
-      call.read_places(kScores, call.floating(*saved.x), "x");
+      if (!input) fail(ErrorKind::value, "x is needed with softcap");
+      check_same_shape(*input, y.shape(), "x");
+      call.widen_for(input->dtype());
+      call.read_places(kScores, call.floating(*input), "x");
     }
     read_scores(call, options);
-    Tensor result = call.write_places(out, dtype);
-    call.run();
-    return result;
-  });
-}
+    return call;
+  }
+};
+
+const Entries<Forward<kSoftmax>, Forward<kLog>, Forward<kSoftmin>, Backward<kSoftmax>, Backward<kLog>,
+              Backward<kSoftmin>>
+    kEntries;
 
 }  // namespace
 
 Tensor softmax(const View& x, const SoftmaxOptions& options, const Context& context) {
-  return forward(kSoftmax, x, {}, options, context);
-}
-Tensor log_softmax(const View& x, const SoftmaxOptions& options, const Context& context) {
-  return forward(kLogSoftmax, x, {}, options, context);
-}
-Tensor softmin(const View& x, const SoftmaxOptions& options, const Context& context) {
-  return forward(kSoftmin, x, {}, options, context);
+  return call(Forward<kSoftmax>{{{x, options}}}, context)[0];
 }
 void softmax(const View& x, const View& out, const SoftmaxOptions& options, const Context& context) {
-  forward(kSoftmax, x, out, options, context);
+  call(Forward<kSoftmax>{{{x, options}}}, context, out);
 }
-void log_softmax(const View& x, const View& out, const SoftmaxOptions& options, const Context& context) {
-  forward(kLogSoftmax, x, out, options, context);
-}
-void softmin(const View& x, const View& out, const SoftmaxOptions& options, const Context& context) {
-  forward(kSoftmin, x, out, options, context);
-}
-
 Tensor softmax_backward(const View& grad, const Saved& saved, const SoftmaxOptions& options, const Context& context) {
-  return backward(kSoftmaxBackward, grad, saved, {}, options, context);
-}
-Tensor log_softmax_backward(const View& grad, const Saved& saved, const SoftmaxOptions& options,
-                            const Context& context) {
-  return backward(kLogSoftmaxBackward, grad, saved, {}, options, context);
-}
-Tensor softmin_backward(const View& grad, const Saved& saved, const SoftmaxOptions& options, const Context& context) {
-  return backward(kSoftminBackward, grad, saved, {}, options, context);
+  return call(Backward<kSoftmax>{{{saved.y, options}}, grad, saved.x}, context)[0];
 }
 void softmax_backward(const View& grad, const Saved& saved, const View& out, const SoftmaxOptions& options,
                       const Context& context) {
-  backward(kSoftmaxBackward, grad, saved, out, options, context);
+  call(Backward<kSoftmax>{{{saved.y, options}}, grad, saved.x}, context, out);
+}
+
+Tensor log_softmax(const View& x, const SoftmaxOptions& options, const Context& context) {
+  return call(Forward<kLog>{{{x, options}}}, context)[0];
+}
+void log_softmax(const View& x, const View& out, const SoftmaxOptions& options, const Context& context) {
+  call(Forward<kLog>{{{x, options}}}, context, out);
+}
+Tensor log_softmax_backward(const View& grad, const Saved& saved, const SoftmaxOptions& options,
+                            const Context& context) {
+  return call(Backward<kLog>{{{saved.y, options}}, grad, saved.x}, context)[0];
 }
 void log_softmax_backward(const View& grad, const Saved& saved, const View& out, const SoftmaxOptions& options,
                           const Context& context) {
-  backward(kLogSoftmaxBackward, grad, saved, out, options, context);
+  call(Backward<kLog>{{{saved.y, options}}, grad, saved.x}, context, out);
+}
+
+Tensor softmin(const View& x, const SoftmaxOptions& options, const Context& context) {
+  return call(Forward<kSoftmin>{{{x, options}}}, context)[0];
+}
+void softmin(const View& x, const View& out, const SoftmaxOptions& options, const Context& context) {
+  call(Forward<kSoftmin>{{{x, options}}}, context, out);
+}
+Tensor softmin_backward(const View& grad, const Saved& saved, const SoftmaxOptions& options, const Context& context) {
+  return call(Backward<kSoftmin>{{{saved.y, options}}, grad, saved.x}, context)[0];
 }
 void softmin_backward(const View& grad, const Saved& saved, const View& out, const SoftmaxOptions& options,
                       const Context& context) {
-  backward(kSoftminBackward, grad, saved, out, options, context);
-}
-
-Tensor logsumexp(const View& x, const SoftmaxOptions& options, const Context& context) {
-  return named("logsumexp", [&] {
-    ScoredCall call(RowOp::logsumexp, x, options, context);
-    Tensor result = call.write_rows(kResult, call.dtype, options.keepdims);
-    call.run();
-    return result;
-  });
-}
-
-Tensor logsumexp_backward(const View& grad, const View& x, const SoftmaxOptions& options, const Context& context) {
-  return named("logsumexp_backward", [&] {
-    check_floating(x, "x");
-    check_floating(grad, "grad");
-    ScoredCall call(RowOp::logsumexp, x, options, context);
-    call.settings().empty_is_zero = true;
-    call.read_rows(kUpstream, grad, "grad", options.keepdims);
-    Tensor result = call.write_places({}, x.dtype());
-    call.run();
-    return result;
-  });
-}
-
-TopK topk_softmax(const View& x, const Selection& selection, const SoftmaxOptions& options, const Context& context) {
-  return named("topk_softmax", [&] {
-    ScoredCall call(RowOp::log_softmax, x, options, context);
-    const std::int64_t width = x.shape()[call.single_axis("top-k")];
-    if (selection.k < 0 || selection.k > width) {
-      fail(ErrorKind::value, "k = ", selection.k, " is out of range for rows of ", width);
-    }
-    TopK top{call.write_along_axis(kResult, call.dtype, selection.k),
-             call.write_along_axis(kSecondResult, DType::int64, selection.k)};
-    call.select_top(selection);
-    return top;
-  });
+  call(Backward<kSoftmin>{{{saved.y, options}}, grad, saved.x}, context, out);
 }
 
 }  // namespace sumexp

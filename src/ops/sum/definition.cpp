@@ -1,43 +1,59 @@
-#include "core/fail.hpp"
-#include "core/layout.hpp"
 #include "rows/row_call.hpp"
+#include "table/operation.hpp"
 #include "tensor/map_call.hpp"
 
 namespace sumexp {
 namespace {
 
-Dims summed_axes(const Dims& from, const Dims& to) {
-  const int added = from.size() - to.size();
-  Dims axes;
-  for (int d = 0; d < from.size() || added < 0; ++d) {
-    if (added < 0 || (d >= added && to[d - added] != from[d] && to[d - added] != 1)) {
-      fail(ErrorKind::value, "shape ", to, " does not broadcast to ", from);
-    }
-    if (from[d] != (d < added ? 1 : to[d - added])) axes.push_back(d);
-  }
-  return axes;
-}
+using namespace table;
 
-Tensor sum_over(const View& x, const Dims& axes, const Context& context) {
-  const bool is_float = is_floating(x.dtype());
-  const DType dtype = is_float ? x.dtype() : DType::int64;
-  if (axes.empty()) return dense_copy(x, dense_strides(x.shape(), x.strides()), dtype, context);
-  const DType summed = is_float ? dtype : DType::float64;
-  RowCall call(RowOp::sum, x, Axes(std::optional(axes)), accumulator_for(summed), context);
-  call.read_places(kFirst, call.floating(x), "x");
-  Tensor sums = call.write_rows(kResult, summed, true);
-  call.run();
-  return is_float ? sums : dense_copy(sums, sums.strides(), dtype, context);
-}
+struct SumTo {
+  static constexpr Traits kTraits{"sum_to"};
+  View x = unset();
+  Dims shape = {};
+
+  void list(const Visitor& each) {
+    each({"x", &x});
+    each({"shape", &shape});
+  }
+  struct Checked {
+    Dims axes;
+    const Context& context;
+  };
+  Checked check(const Context& context) const {
+    const int added = x.rank() - shape.size();
+    Dims axes;
+    for (int d = 0; d < x.rank() || added < 0; ++d) {
+      if (added < 0 || (d >= added && shape[d - added] != x.shape()[d] && shape[d - added] != 1)) {
+        fail(ErrorKind::value, "shape ", shape, " does not broadcast to ", x.shape());
+      }
+      if (x.shape()[d] != (d < added ? 1 : shape[d - added])) axes.push_back(d);
+    }
+    return {axes, context};
+  }
+  void infer(Results& results) const {
+    ShapeRule rule(is_floating(x.dtype()) ? x.dtype() : DType::int64, x.device());
+    for (int back = std::min(shape.size(), x.rank()); back > 0; --back) {
+      rule.add({shape.end() - back, x.strides().end() - back, 1});
+    }
+    results.declare(rule);
+  }
+  void run(const Checked& checked, Results& results) const {
+    const auto& [axes, context] = checked;
+    View out = results[0];
+    while (out.rank() < x.rank()) out = out.unsqueeze(0);
+    if (axes.empty()) return copy_elements(x, out, context);
+    if (is_floating(x.dtype())) return sum_rows(x, Axes(std::optional(axes)), out, context);
+    const Tensor sums = like(out, DType::float64).allocate(context);
+    sum_rows(x, Axes(std::optional(axes)), sums, context);
+    copy_elements(sums, out, context);
+  }
+};
+
+const Entries<SumTo> kEntries;
 
 }  // namespace
 
-Tensor sum_to(const View& x, const Dims& shape, const Context& context) {
-  return named("sum_to", [&] {
-    Tensor sums = sum_over(x, summed_axes(x.shape(), shape), context);
-    while (sums.rank() > shape.size()) sums = sums.select(0, 0);
-    return sums;
-  });
-}
+Tensor sum_to(const View& x, const Dims& shape, const Context& context) { return call(SumTo{x, shape}, context)[0]; }
 
 }  // namespace sumexp

@@ -4,11 +4,16 @@ from typing import Any
 
 import torch
 
-import sumexp._torch  # noqa: F401 (registers the operators)
+from sumexp import _torch_private as private
 from sumexp._core import run
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def call_in_graph(name: str, *arguments: Any) -> Any:
+def call_in_graph(name: str, out: Any, *arguments: Any) -> Any:
     """Dynamo keeps this whole. The next stage runs it on fake tensors, and so records the operator."""
-    return run(name, arguments)
+    try:
+        return run(name, arguments, out)
+    except (TypeError, ValueError, IndexError) as error:
+        if not torch.compiler.is_compiling():
+            raise
+        raise private.as_graph_break(error) from None

@@ -1,11 +1,11 @@
-// The half of RowCall that brings a problem into canonical form and hands it to a back end.
+#include "rows/dispatch.hpp"
+
 #include <algorithm>
 #include <bit>
 
 #include "core/layout.hpp"
 #include "rows/cpu/rows.hpp"
 #include "rows/cuda/rows.hpp"
-#include "rows/row_call.hpp"
 #include "rows/row_ops.hpp"
 #include "runtime/devices.hpp"
 
@@ -25,20 +25,18 @@ void remove(RowProblem& problem, std::initializer_list<Slot> slots) {
   for (const Slot slot : slots) problem.operands[slot] = {};
 }
 
-}  // namespace
-
-RowProblem RowCall::part(bool reduced) const {
-  RowProblem problem = problem_;
-  problem.rows = shape();
-  for (int d = 0; d < shape().size(); ++d) {
-    if (reduces(d) != reduced) problem.rows[d] = 1;
+// The part of the problem over the axes, or over the other dimensions, as its sorted and merged `rows`.
+RowProblem part(const RowTask& task, bool reduced) {
+  RowProblem problem = task.problem;
+  for (int d = 0; d < problem.rows.size(); ++d) {
+    if (task.reduces(d) != reduced) problem.rows[d] = 1;
   }
   sort_and_merge_rows(problem);
   return problem;
 }
 
-RowProblem RowCall::canonical(const RowProblem& axes, int axis) const {
-  RowProblem problem = part(false);
+RowProblem canonical(const RowTask& task, const RowProblem& axes, int axis) {
+  RowProblem problem = part(task, false);
   problem.width = axes.rows.product() == 0 ? 0 : axes.rows.empty() ? 1 : axes.rows[axis];
   problem.settings.length = std::min(problem.settings.length, problem.width);
   for (int slot = 0; slot < kSlots; ++slot) {
@@ -47,43 +45,34 @@ RowProblem RowCall::canonical(const RowProblem& axes, int axis) const {
   return problem;
 }
 
-RowProblem RowCall::canonical_for_one_axis() const {
-  const int axis = std::countr_zero(reduced_);
-  RowProblem problem = part(false);
-  problem.width = shape()[axis];
+RowProblem canonical_for_one_axis(const RowTask& task) {
+  const int axis = std::countr_zero(task.axes);
+  RowProblem problem = part(task, false);
+  problem.width = task.problem.rows[axis];
   problem.settings.length = std::min(problem.settings.length, problem.width);
   for (int slot = 0; slot < kSlots; ++slot) {
     // Results and states have an axis of another length than the input's, so a width of 1 says nothing about theirs.
     if (problem.width != 1 || slot >= kResult)
-      problem.operands[slot].axis_stride = problem_.operands[slot].strides[axis];
+      problem.operands[slot].axis_stride = task.problem.operands[slot].strides[axis];
   }
   return problem;
 }
 
-void RowCall::dispatch(const RowProblem& problem) const {
+void dispatch(const RowProblem& problem, Device device, const Context& context) {
   if constexpr (kHasCuda) {
-    if (device().is_cuda()) return gpu::run_rows(problem, device(), context_);
+    if (device.is_cuda()) return gpu::run_rows(problem, device, context);
   }
-  host::run_rows(problem, context_);
-}
-
-void RowCall::run() {
-  const bool has_results = problem_[kResult] || problem_[kStatesOut];
-  if (shape().product() == 0 && (!has_results || row_shape().product() == 0)) return;
-  if (std::has_single_bit(reduced_)) return dispatch(canonical_for_one_axis());
-  const RowProblem axes = part(true);
-  if (axes.rows.size() > 1 && axes.rows.product() > 0) return run_over_several_axes(axes);
-  dispatch(canonical(axes, 0));
+  host::run_rows(problem, context);
 }
 
 // Axes that no single stride spans: folds along the longest, merges those states, and emits from the merged ones.
-void RowCall::run_over_several_axes(const RowProblem& axes) {
+void run_over_several_axes(const RowTask& task, const RowProblem& axes, const Context& context) {
   const int axis = static_cast<int>(std::max_element(axes.rows.begin(), axes.rows.end()) - axes.rows.begin());
-  RowProblem merging = canonical(axes, axis);
+  RowProblem merging = canonical(task, axes, axis);
   const std::int64_t fields = ops::state_fields(merging.op);
   const std::int64_t pieces = axes.rows.product() / merging.width;
   const std::int64_t rows = merging.rows.product();
-  const Tensor states = allocate({rows * (pieces + 1) * fields}, {1}, accumulator(), device(), context_);
+  const Tensor states = allocate({rows * (pieces + 1) * fields}, {1}, merging.accumulator, task.device, context);
 
   // Each row has its pieces' states, and after them the merged one.
   const RowOperand piece_states = ops::dense_states(merging, states.data(), pieces + 1);
@@ -113,40 +102,47 @@ void RowCall::run_over_several_axes(const RowProblem& axes) {
   }
 
   remove(folding, {kOut, kResult});
-  dispatch(folding);
+  dispatch(folding, task.device, context);
   remove(merging, {kOut});
   merging.operands[kStatesIn] = piece_states;
   merging.states_in = pieces;
   if (emitting[kOut]) merging.operands[kStatesOut] = row_states;
-  dispatch(merging);
-  if (emitting[kOut]) dispatch(emitting);
+  dispatch(merging, task.device, context);
+  if (emitting[kOut]) dispatch(emitting, task.device, context);
 }
 
-void RowCall::select_top(const Selection& selection) {
-  if (selection.k == 0 || shape().product() == 0) return;
-  const RowProblem problem = canonical_for_one_axis();
+}  // namespace
+
+void run_rows(const RowTask& task, const Context& context) {
+  check_available(task.device);
+  if (task.problem.rows.product() == 0) {
+    const bool has_results = task.problem[kResult] || task.problem[kStatesOut];
+    if (!has_results || part(task, false).rows.product() == 0) return;
+  }
+  if (std::has_single_bit(task.axes)) return dispatch(canonical_for_one_axis(task), task.device, context);
+  const RowProblem axes = part(task, true);
+  if (axes.rows.size() > 1 && axes.rows.product() > 0) return run_over_several_axes(task, axes, context);
+  dispatch(canonical(task, axes, 0), task.device, context);
+}
+
+void select_top(const RowTask& task, const Selection& selection, const Context& context) {
+  if (selection.k == 0 || task.problem.rows.product() == 0) return;
+  const RowProblem problem = canonical_for_one_axis(task);
   if constexpr (kHasCuda) {
-    if (device().is_cuda()) return gpu::select_top(problem, selection, device(), context_);
+    if (task.device.is_cuda()) return gpu::select_top(problem, selection, task.device, context);
   }
-  host::select_top(problem, selection, context_);
+  host::select_top(problem, selection, context);
 }
 
-std::optional<Tensor> RowCall::divide_by_target_weight() {
-  if (row_shape().product() == 0) {
-    settings().factor = ops::kInfinity;
-    return {};
-  }
-  Tensor divisor = allocate({}, {}, DType::float64, device(), context_);
-  settings().divisor = buffer_of(divisor);
+Tensor total_target_weight(const RowTask& task, const Context& context) {
+  Tensor divisor = allocate({}, {}, DType::float64, task.device, context);
   auto* total = static_cast<double*>(divisor.data());
-  RowProblem targets;
-  targets.rows = row_shape();
-  targets.operands[kTarget] = {problem_[kTarget], 0, without_axes(problem_[kTarget].strides)};
-  targets.settings = settings();
-  sort_and_merge_rows(targets);
-  if (!device().is_cuda()) host::total_mean_weight(targets, total, context_);
+  RowTask alone{{.rows = task.problem.rows, .operands = {}, .settings = task.problem.settings}, task.axes, task.device};
+  alone.problem.operands[kTarget] = task.problem[kTarget];
+  const RowProblem targets = part(alone, false);
+  if (!task.device.is_cuda()) host::total_mean_weight(targets, total, context);
   if constexpr (kHasCuda) {
-    if (device().is_cuda()) gpu::total_mean_weight(targets, total, device(), context_);
+    if (task.device.is_cuda()) gpu::total_mean_weight(targets, total, task.device, context);
   }
   return divisor;
 }

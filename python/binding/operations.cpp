@@ -1,0 +1,83 @@
+// Calls of the table's operations.
+#include "binding/operations.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <unordered_map>
+
+#include "binding/arguments.hpp"
+#include "binding/module.hpp"
+#include "binding/torch_kind.hpp"
+
+namespace sumexp::python {
+namespace {
+
+// One result stands alone, and several make a tuple. With `internal` arguments, it is paired with what the call saved.
+nb::object execute(nb::handle name, const nb::tuple& arguments, nb::handle out, nb::handle internal) {
+  const table::Operation& operation = operation_named(name);
+  return named(operation.name_in_errors, [&]() -> nb::object {
+    Call call(operation.name_in_errors, arguments, out);
+    const std::unique_ptr<table::AnyCall> target = operation.new_call();
+    read_arguments(call, *target, arguments, internal);
+    const std::optional<View> given = call.read_out();
+    const Context context = call.context();
+    table::Results results(context, given);
+    call.run([&] { target->run(results); });
+
+    nb::object result;
+    if (results.count() == 1) {
+      result = given ? call.written() : call.wrap(results[0]);
+    } else {
+      nb::list several;
+      for (int i = 0; i < results.count(); ++i) several.append(call.wrap(results[i]));
+      result = nb::tuple(several);
+    }
+    if (internal.is_none()) return result;
+    nb::list saved;
+    for (const std::optional<Tensor>& tensor : results.saved) saved.append(tensor ? call.wrap(*tensor) : nb::none());
+    return nb::make_tuple(result, saved);
+  });
+}
+
+// The same, but through as much of PyTorch as must see the call.
+nb::object run(nb::handle name, const nb::tuple& arguments, nb::handle out) {
+  const TorchLayer layer = torch_layer_for(arguments, out);
+  if (layer == TorchLayer::autograd) return imported<"sumexp._torch.routing", "record">()(name, arguments, out);
+  if (layer == TorchLayer::none) {
+    try {
+      return execute(name, arguments, out, nb::none());
+    } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): PyTorch's dispatcher may still take it
+    }
+  }
+  const table::Operation& operation = operation_named(name);
+  named(operation.name_in_errors, [&] {
+    std::size_t next = 0;
+    operation.new_call()->list([&](const table::Parameter& parameter) {
+      if (parameter.revision == table::kInternal || next == arguments.size()) return;
+      check_before_dispatch(arguments[next++], parameter.name, false);
+    });
+    check_before_dispatch(out, "out", true);
+  });
+  return imported<"sumexp._torch.routing", "dispatch">()(name, arguments, out);
+}
+
+const Definitions kOperations([](nb::module_& module) {
+  module.def("run", run, nb::arg(), nb::arg(), nb::arg("out") = nb::none(), nb::call_guard<InCall>());
+  module.def("execute", execute, nb::arg(), nb::arg(), nb::arg("out") = nb::none(), nb::arg("internal") = nb::none(),
+             nb::call_guard<InCall>());
+});
+
+}  // namespace
+
+// A program gives the same few string objects again and again.
+const table::Operation& operation_named(nb::handle name) {
+  static std::unordered_map<PyObject*, const table::Operation*> by_identity;
+  if (const auto found = by_identity.find(name.ptr()); found != by_identity.end()) return *found->second;
+  const auto text = nb::cast<std::string_view>(name);
+  const auto found = std::ranges::find(table::operations(), text, &table::Operation::name);
+  if (found == table::operations().end()) throw nb::key_error("no operation has this name");
+  by_identity.emplace(PyUnicode_InternFromString(found->name), &*found);
+  return *found;
+}
+
+}  // namespace sumexp::python

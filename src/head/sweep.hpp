@@ -1,0 +1,23 @@
+#pragma once
+
+#include "head/pass.hpp"
+
+namespace sumexp {
+
+// What a head takes from its logits, in one pass or two.
+struct Sweep {
+  bool with_values = false;
+  HeadWanted wanted = {};
+  RowStates states = {};
+
+  // The gradients come from the allocator of `for_results`, in the dtypes that they were summed in.
+  HeadGradients run(const HeadOperands& head, const HeadLoss& loss, const Context& for_results);
+};
+
+// Whether gradients can be taken before their upstream factor is known, which float16 ones then wait for in float32.
+bool can_take_early(const HeadOperands& head, const HeadWanted& wanted);
+
+// That in which the gradient of the hidden states or the weight is summed.
+DType sum_dtype(const LinearHead& head, const View& operand, bool is_early);
+
+}  // namespace sumexp
