@@ -54,7 +54,9 @@ struct Reader {
            " is ambiguous: pass mask != 0 to keep its non-zero places, or bias= if it is additive");
     }
     const bool is_integer = !is_floating(view.dtype()) && view.dtype() != DType::boolean;
-    if (is_integer && (role == Role::scores || role == Role::upstream) && call.promotes_integers()) {
+    const bool is_promoted =
+        role == Role::upstream ? PyLong_Check(object.ptr()) : role == Role::scores && call.promotes_integers();
+    if (is_integer && is_promoted) {
       const Context context = call.context();
       view = call.run([&] { return astype(view, DType::float64, context); });
     }
@@ -66,7 +68,8 @@ struct Reader {
     const View view = call.read_or_scalar(object, name);
     if (view.rank() != 0 || view.device().is_cuda()) return view;
     // A scalar on the host serves a call on any device. Any check passes 1.
-    return is_description(view) ? 1 : load_as<double>(view.data(), view.dtype(), 0);
+    if (is_description(view)) return 1.0;
+    return visit(view.dtype(), [&]<class T>(T) { return convert<double>(*static_cast<const T*>(view.data())); });
   }
 
   // Python's own numbers yield to the other operand's dtype. NumPy's scalars keep theirs, as 0-d arrays.

@@ -14,6 +14,6 @@ def call_in_graph(name: str, out: Any, *arguments: Any) -> Any:
     try:
         return run(name, arguments, out)
     except (TypeError, ValueError, IndexError) as error:
-        if not torch.compiler.is_compiling():
+        if not private.is_tracing():
             raise
         raise private.as_graph_break(error) from None

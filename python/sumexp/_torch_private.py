@@ -103,12 +103,17 @@ def made_up(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return number.node.pytype(number.node.expr.subs(dict.fromkeys(number.node.expr.free_symbols, 64)))
 
 
+def is_tracing() -> bool:
+    """Whether a compiler is running this code on fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def as_graph_break(error: Exception) -> Exception:
     """torch.compile would wrap the error in one of its own. After a graph break, the plain call raises it instead.
 
     With `fullgraph=True` the break itself is raised, so it is of the error's class too.
     """
-    broken = type(type(error).__name__, (torch._dynamo.exc.Unsupported, type(error)), {})
+    broken = type(type(error).__name__, (torch._dynamo.exc.Unsupported, type(error)), {"__str__": Exception.__str__})
     result: Exception = broken(str(error))
     return result
 

@@ -34,6 +34,7 @@ def _builders(device, dtype):
     lengths = tensor([[4], [2]])
     target = tensor([[0, 4, -100], [2, 2, 1]])
     weight = positive(5)
+    classes, several = tensor([1, 1, 1, 0, 1]), torch.stack([target, target.flip(0), target], -1)
 
     def finite(logs):
         return logs.masked_fill(logs == -math.inf, 0)
@@ -49,6 +50,10 @@ def _builders(device, dtype):
             f"{name}-scores": (
                 lambda x, b, t, f=f: finite(f(x, temperature=t, softcap=2.0, bias=b, mask=mask, lengths=lengths)),
                 *(x, normal(2, 1, 5), positive(1, 3)),
+            ),
+            f"{name}-sink": (
+                lambda x, s, f=f: finite(f(x, window=(1, None), sink=s, lengths=lengths)),
+                *(x, normal(1, 3)),
             ),
             f"{name}-causal": (lambda x, t, f=f: finite(f(x, temperature=t, causal=True)), x, positive()),
         }
@@ -66,6 +71,15 @@ def _builders(device, dtype):
             lambda x, t: topk(x, 4, temperature=t, softcap=3.0, mask=mask, renormalize=True)[0],
             *(x, positive(2, 3)),
         ),
+        "topk-sink": (lambda x, s: topk(x, 2, window=(2, 0), sink=s)[0], x, normal()),
+        "cross_entropy-mask": (lambda x: cross_entropy(x, target, mask=classes, label_smoothing=0.1), x),
+        "token_logprobs-several": (
+            lambda x: torch.cat(
+                [r.flatten() for r in sumexp.token_logprobs(x, several, mask=classes, return_entropy=True)]
+            ),
+            x,
+        ),
+        "kl_divergence-mask": (lambda p, q: sumexp.kl_divergence(p, q, softcap=2.0, mask=mask), x, normal(2, 3, 5)),
         "cross_entropy": (lambda x: cross_entropy(x, target), x),
         "cross_entropy-rows": (lambda x: cross_entropy(x.mT, target, 1, reduction="none", class_weight=weight), x),
         "cross_entropy-options": (

@@ -63,6 +63,25 @@ def check_group(own, name, options):
         torch.testing.assert_close(values_and_gradients(result, mine), expected)
 
 
+def check_masks_and_several_targets(own):
+    hidden, weight, _, target = make_head()
+    logits, several = leaf(F.linear(hidden, weight)), torch.stack([target, target.flip(1), target], -1)
+    mask = (torch.rand(20, CLASSES) < 0.5).scatter(1, target.T.clamp(min=0), True)
+    for loss, given, options in (
+        (sx.cross_entropy, target, {"label_smoothing": 0.1}),
+        (sx.token_logprobs, several[..., ::2], {"return_entropy": True}),
+    ):
+        values, (gradient,) = values_and_gradients(loss(logits, given, mask=mask, **options), logits)
+        mine = leaf(logits[..., own])
+        found = loss(mine, given, mask=mask[:, own], group=dist.group.WORLD, **options)
+        torch.testing.assert_close(values_and_gradients(found, mine), (values, (gradient[..., own],)))
+
+    values, gradients = values_and_gradients(sx.linear_token_logprobs(hidden, weight, several), (hidden, weight))
+    mine = hidden, leaf(weight[own])
+    found = sx.linear_token_logprobs(*mine, several, group=dist.group.WORLD, workspace_bytes=20_000)
+    torch.testing.assert_close(values_and_gradients(found, mine), (values, (gradients[0], gradients[1][own])))
+
+
 def check_against_pytorch(own):
     logits, weights = torch.randn(4, CLASSES, 5).double(), torch.rand(CLASSES).double()
     indices, probabilities = torch.randint(CLASSES, (4, 5)), torch.randn_like(logits).softmax(1)
@@ -151,6 +170,7 @@ def main():
         for loss in LOSSES:
             check_group(own, *loss)
         check_against_pytorch(own)
+        check_masks_and_several_targets(own)
         check_two_passes_in_bfloat16(own)
     torch.set_default_device("cpu")
     mesh = init_device_mesh(DEVICE, (RANKS,))

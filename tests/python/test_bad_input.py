@@ -56,7 +56,7 @@ def test_bad_options(device, options, error, words):
 @pytest.mark.parametrize(
     ("x", "error", "words"),
     [
-        (np.arange(3), TypeError, ["int64", "dtype="]),
+        (torch.arange(3), TypeError, ["int64", "dtype="]),
         (np.zeros(3, complex), TypeError, ["complex128"]),
         (torch.zeros(3, dtype=torch.complex64), TypeError, ["complex64"]),
         (torch.zeros(3, dtype=torch.float8_e4m3fn), TypeError, ["float8"]),

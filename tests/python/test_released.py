@@ -41,3 +41,13 @@ def test_pickled_modules_and_tensors(stored):
     assert_close([*(module(x) for module in rows), loss(x, target)], stored["module_outputs"])
     assert isinstance(stored["tensor"], sumexp.Tensor)
     assert stored["tensor"].tolist() == x.tolist()
+
+
+def test_every_operator_takes_its_released_arguments_by_position(release):
+    for line in (release / "schemas.txt").read_text().splitlines():
+        released = torch._C.parse_schema(line)
+        schema = getattr(torch.ops.sumexp, released.name.removeprefix("sumexp::")).default._schema
+        kept, added = schema.arguments[: len(released.arguments)], schema.arguments[len(released.arguments) :]
+        assert [(each.name, each.type) for each in kept] == [(each.name, each.type) for each in released.arguments]
+        assert all(each.has_default_value() for each in added)
+        assert [each.type for each in schema.returns] == [each.type for each in released.returns]

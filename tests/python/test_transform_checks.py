@@ -36,6 +36,15 @@ BAD_OPTIONS = {
     "q's shape": lambda x: sumexp.kl_divergence(x, x[:1]),
     "head": lambda x: sumexp.linear_cross_entropy(x, WEIGHT.to(x.device), TARGET.to(x.device), temperature=0.0),
     "backward": lambda x: sumexp.softmax_backward(x, x, softcap=2.0),
+    "window": lambda x: sumexp.softmax(x, window=3),
+    "window's side": lambda x: sumexp.softmax(x, window=(1.5, None)),
+    "window's axis": lambda x: sumexp.softmax(x, 0, window=(1, 1)),
+    "sink": lambda x: sumexp.logsumexp(x, sink=x),
+    "loss's mask": lambda x: sumexp.kl_divergence(x, x, mask=x),
+    "several targets": lambda x: sumexp.token_logprobs(x, TARGET[None].to(x.device)),
+    "flag": lambda x: sumexp.softmax(x, causal="yes"),
+    "sum_to": lambda x: sumexp.sum_to(x, (3, 1)),
+    "add": lambda x: sumexp.add(x, x.T),
     "matmul": lambda x: sumexp.matmul(x, x),
 }
 BAD_VALUES = {
@@ -74,6 +83,19 @@ def assert_same_error(plain, other):
 def test_bad_options(transform, call, device):
     x = torch.zeros(2, 6, device=device)
     assert_same_error(lambda: call(x), lambda: transform(call, x))
+
+
+@pytest.mark.parametrize("call", [*BAD_OPTIONS.values(), *BAD_VALUES.values()])
+def test_bad_calls_under_compile(call):
+    x = torch.zeros(2, 6)
+    torch.compiler.reset()
+    assert_same_error(lambda: call(x), lambda: torch.compile(lambda x: call(x).sin(), backend="aot_eager")(x))
+    with pytest.raises((ValueError, TypeError, IndexError)) as expected:
+        call(x)
+    torch.compiler.reset()
+    with pytest.raises(expected.type) as got:
+        torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")(x)
+    assert str(got.value).startswith(str(expected.value))  # PyTorch adds where it was tracing
 
 
 @pytest.mark.parametrize("call", BAD_OPTIONS.values(), ids=BAD_OPTIONS)

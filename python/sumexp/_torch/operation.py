@@ -16,7 +16,7 @@ from torch import Tensor
 from sumexp._call import call
 from sumexp._core import execute
 from sumexp._inputs import as_array, dtype_name
-from sumexp._table import TABLE, Role
+from sumexp._table import TABLE, Parameter, Role
 
 Arguments: TypeAlias = Any
 """A named tuple, with a field for each parameter."""
@@ -130,7 +130,7 @@ class Operation:
             is_ready = values[i] is None or isinstance(values[i], Tensor)
             if not is_ready and (type(values[i]) not in _NUMBERS or self._roles[i] is Role.ARRAY):
                 device = next((value.device for value in arguments if isinstance(value, Tensor)), None)
-                values[i] = _as_operand(values[i], device, self.name, *list(self.parameters.items())[i])
+                values[i] = _as_operand(values[i], device, self.name, self.definition.parameters[i])
         for i, role in self.options:
             if values[i] is not None and (role is Role.DTYPE or type(values[i]) not in _OPTIONS):
                 values[i] = _as_option(values[i], role)
@@ -155,9 +155,10 @@ def _as_option(value: Any, role: Role) -> Any:
     return value
 
 
-def _as_operand(value: Any, device: torch.device | None, operation: str, name: str, role: Role) -> Any:
+def _as_operand(value: Any, device: torch.device | None, operation: str, parameter: Parameter) -> Any:
     """A scalar is never copied to the device, since a graph capture would refuse that."""
-    if isinstance(value, Fraction | Decimal):
+    name, role = parameter.name, parameter.role
+    if isinstance(value, Fraction | Decimal) or (parameter.is_upstream and type(value) is int):
         value = float(value)
     if type(value) is float and role is not Role.ARRAY:
         return value

@@ -85,6 +85,8 @@ def _run(operation: Operation, a: Arguments, tensors: list[Tensor]) -> Any:
     if is_transformed:
         check(operation, a)
         return _TRANSFORMED[operation.name](*a)
+    if private.is_tracing():
+        check(operation, a)  # within the operator, PyTorch would log the error as its own
     try:
         return _OPERATORS[operation.name](*a)
     except RuntimeError as error:

@@ -77,7 +77,7 @@ void SeveralTargets::gradient(const View& logp_grad, const std::optional<View>& 
   call_.read_states(state.unsqueeze(0), steps_.targets);
   call_.run_into(result);
   if (const View* array = options_.temperature.array()) bind_rows(kTemperatures, call_.floating(*array));
-  bind_rows(kAtPeak, whole.select(-1, 1));
+  bind_rows(kAtPeak, state.select(-1, 1));
   bind(kGradient, result);
   run(Step::scatter);
 }
