@@ -16,18 +16,18 @@ namespace {
 
 void expect_within_limits(const TilePlan& plan, const DeviceLimits& limits) {
   EXPECT_GE(plan.blocks, 1);
-  EXPECT_TRUE(plan.map.threads % kWarp == 0 && plan.map.threads <= most_threads(plan.kernel) && plan.map.slots >= 1);
+  EXPECT_TRUE(plan.map.threads % kWarp == 0 && plan.map.threads <= most_threads(plan.kernel) && plan.map.teams >= 1);
   EXPECT_LE(plan.shared_bytes, limits.shared_bytes_per_block);
   const bool exchanges = plan.merges_parts() || plan.map.warp_lane_bits < plan.map.lane_bits;
   const int share = ceil_div(plan.extents[kAxis], plan.map.lanes());
-  EXPECT_TRUE((plan.kernel != Kernel::direct && plan.kernel != Kernel::narrow) || share <= kMostHeld);
-  EXPECT_TRUE(plan.kernel != Kernel::narrow ||
-              (plan.map.lanes() == 1 && plan.map.slots == plan.map.threads && plan.grid[kAxis].divisor() == 1));
-  EXPECT_TRUE(is_staged(plan.kernel) || (plan.rows <= plan.map.slots && plan.grid_rank == kTileDims));
-  EXPECT_TRUE(!exchanges || plan.rows <= plan.map.slots);
-  EXPECT_TRUE(plan.parts != Parts::cluster || plan.grid[kAxis].divisor() <= limits.largest_cluster);
-  EXPECT_TRUE(plan.parts != Parts::cluster || plan.blocks % plan.grid[kAxis].divisor() == 0);
-  EXPECT_TRUE(plan.kernel == Kernel::looping || plan.blocks == plan.tiles);
+  EXPECT_TRUE((plan.kernel != KernelKind::direct && plan.kernel != KernelKind::narrow) || share <= kMostHeld);
+  EXPECT_TRUE(plan.kernel != KernelKind::narrow ||
+              (plan.map.lanes() == 1 && plan.map.teams == plan.map.threads && plan.tile_counts[kAxis].divisor() == 1));
+  EXPECT_TRUE(is_staged(plan.kernel) || (plan.rows <= plan.map.teams && plan.rank == kTileDims));
+  EXPECT_TRUE(!exchanges || plan.rows <= plan.map.teams);
+  EXPECT_TRUE(plan.parts != Parts::cluster || plan.tile_counts[kAxis].divisor() <= limits.largest_cluster);
+  EXPECT_TRUE(plan.parts != Parts::cluster || plan.blocks % plan.tile_counts[kAxis].divisor() == 0);
+  EXPECT_TRUE(plan.kernel == KernelKind::looping || plan.blocks == plan.tiles);
   for (const Staging& staging : plan.staging)
     EXPECT_TRUE(staging.method != CopyMethod::bulk || limits.has_sm90_features);
 }
@@ -42,7 +42,7 @@ std::intptr_t address_of(const TilePlan& plan, const std::byte* origin, int slot
 std::int64_t replay_directly(const TilePlan& plan, int block, std::vector<std::intptr_t>& written) {
   std::int64_t places = 0;
   for (int thread = 0; thread < plan.map.threads; ++thread) {
-    const DirectRow row = locate_directly(plan, block, plan.map.slot_of(thread));
+    const DirectRow row = locate_directly(plan, block, plan.map.team_of(thread));
     for (int place = plan.map.lane_of(thread); place < row.places && row.position.exists;
          place += plan.map.lanes(), ++places) {
       const std::int64_t in_row = std::int64_t{row.part} * plan.extents[kAxis] + place;
@@ -71,7 +71,7 @@ class Block {
     }
     std::int64_t places = 0;
     for (int thread = 0; thread < plan_.map.threads; ++thread) {
-      for (int row = plan_.map.slot_of(thread); row < plan_.rows; row += plan_.map.slots) {
+      for (int row = plan_.map.team_of(thread); row < plan_.rows; row += plan_.map.teams) {
         places += take_row(row, plan_.map.lane_of(thread));
       }
     }
@@ -92,7 +92,7 @@ class Block {
     const Box& box = tile_.boxes[slot];
     const auto span = [&](const std::byte* global, int shared, int bytes, int alignment) {
       faults_ += (number_of(global) | shared | (kLoads ? 0 : bytes)) % alignment != 0 ? 1 : 0;
-      // A read may fill the rest of its last chunk too.
+      // A read may fill the rest of its last vector too.
       faults_ += kLoads && number_of(global) + bytes > number_of(plan_.data[slot]) + staging.reach ? 1 : 0;
       const int filled = round_up(bytes, alignment);
       faults_ += shared < staging.offset || shared + filled > staging.offset + staging.bytes ? 1 : 0;
@@ -101,14 +101,14 @@ class Block {
         move(i < bytes ? number_of(global) + i : -1, shared + i);
       }
     };
-    const auto chunks = [&](const std::byte* global, int shared, int bytes) {
-      span(global, shared, bytes, kChunkBytes);
+    const auto vectors = [&](const std::byte* global, int shared, int bytes) {
+      span(global, shared, bytes, kVectorBytes);
     };
     const int threads = plan_.map.threads;
     for (int thread = 0; thread < threads; ++thread) {
       if (staging.method == CopyMethod::bulk)
-        for_each_bulk<kLoads>(staging, box, ranges_.data(), thread, threads, chunks);
-      if (staging.method == CopyMethod::chunks) for_each_chunk<kLoads>(staging, box, ranges_.data(), thread, chunks);
+        for_each_bulk<kLoads>(staging, box, ranges_.data(), thread, threads, vectors);
+      if (staging.method == CopyMethod::vectors) for_each_vector<kLoads>(staging, box, ranges_.data(), thread, vectors);
     }
     for (int index = 0; index < staging.loose_elements; ++index) {
       const Element element = loose_element<kLoads>(staging, box, index);
@@ -224,7 +224,7 @@ TEST(TilePlan, StaysWithinEachDevicesLimitsAndItsScratch) {
       expect_within_limits(plan, limits);
       if (!plan.has(kStatesOut)) return;
       const std::int64_t end =
-          number_of(plan.data[kStatesOut]) + plan.grid[kAxis].divisor() * problem.rows.product() * state_bytes;
+          number_of(plan.data[kStatesOut]) + plan.tile_counts[kAxis].divisor() * problem.rows.product() * state_bytes;
       EXPECT_LE(end, 16 + row_plan.launches().scratch_bytes());
     });
   }
@@ -255,7 +255,7 @@ TEST(TilePlan, ABackwardPassThatMayEndAtOnceStartsFewBlocks) {
   for (const bool may_end : {false, true}) {
     problem.settings.skip_if_unit_upstream = may_end;
     RowPlan(problem, kH100, {}).launches().for_each(problem, nullptr, [&](const TilePlan& plan) {
-      EXPECT_EQ(plan.kernel == Kernel::looping, may_end);
+      EXPECT_EQ(plan.kernel == KernelKind::looping, may_end);
       EXPECT_EQ(plan.blocks < plan.tiles / 4, may_end);
     });
   }

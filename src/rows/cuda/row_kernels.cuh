@@ -11,7 +11,7 @@
 namespace sumexp::gpu {
 
 // Keeps the first of the kernels offered that serves the form.
-template <class Op, plan::Kernel kKernel>
+template <class Op, plan::KernelKind kKernel>
 struct KernelSearch {
   const plan::KernelForm& form;
   const void* found = nullptr;
@@ -20,11 +20,11 @@ struct KernelSearch {
   void offer() {
     using Offered = Variant<Op, Input, kFeatures, Output, kKernel>;
     if (found != nullptr || !Offered::serves(form)) return;
-    if constexpr (kKernel == plan::Kernel::lanes || kKernel == plan::Kernel::looping)
+    if constexpr (kKernel == plan::KernelKind::lanes || kKernel == plan::KernelKind::looping)
       found = reinterpret_cast<const void*>(lanes_kernel<Offered>);
-    if constexpr (kKernel == plan::Kernel::narrow) found = reinterpret_cast<const void*>(narrow_kernel<Offered>);
-    if constexpr (kKernel == plan::Kernel::direct) found = reinterpret_cast<const void*>(direct_kernel<Offered>);
-    if constexpr (kKernel == plan::Kernel::stream) found = reinterpret_cast<const void*>(stream_kernel<Offered>);
+    if constexpr (kKernel == plan::KernelKind::narrow) found = reinterpret_cast<const void*>(narrow_kernel<Offered>);
+    if constexpr (kKernel == plan::KernelKind::direct) found = reinterpret_cast<const void*>(direct_kernel<Offered>);
+    if constexpr (kKernel == plan::KernelKind::stream) found = reinterpret_cast<const void*>(stream_kernel<Offered>);
   }
 
   template <unsigned kFeatures>
@@ -43,7 +43,7 @@ struct KernelSearch {
 
 // The lanes kernel takes anything, and has a variant of its own for each common form.
 template <class Op>
-void offer_lanes_kernels(KernelSearch<Op, plan::Kernel::lanes>& search) {
+void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
   constexpr bool kIsForward = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::LogSoftmax>;
   constexpr bool kIsAttention = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::SoftmaxBackward>;
   search.template offer_each_dtype<plan::kPlain>();
@@ -66,11 +66,11 @@ void offer_lanes_kernels(KernelSearch<Op, plan::Kernel::lanes>& search) {
   search.template offer<double, plan::kAnything>();
 }
 
-template <class Op, plan::Kernel kKernel>
+template <class Op, plan::KernelKind kKernel>
 const void* row_kernel(const plan::KernelForm& form) {
   KernelSearch<Op, kKernel> search{form};
   constexpr plan::CompiledForms kForms = plan::compiled_forms<Op>(kKernel);
-  if constexpr (kKernel == plan::Kernel::lanes) {
+  if constexpr (kKernel == plan::KernelKind::lanes) {
     offer_lanes_kernels(search);
   } else if constexpr (kForms.any) {
     search.template offer_each_dtype<kForms.least>();
@@ -81,6 +81,6 @@ const void* row_kernel(const plan::KernelForm& form) {
 
 }  // namespace sumexp::gpu
 
-#define SUMEXP_INSTANTIATE_ROW_KERNELS(op, kind)                                             \
-  template const void* sumexp::gpu::row_kernel<sumexp::ops::op, sumexp::plan::Kernel::kind>( \
+#define SUMEXP_INSTANTIATE_ROW_KERNELS(op, kind)                                                 \
+  template const void* sumexp::gpu::row_kernel<sumexp::ops::op, sumexp::plan::KernelKind::kind>( \
       const sumexp::plan::KernelForm&);

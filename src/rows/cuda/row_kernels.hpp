@@ -6,7 +6,7 @@
 namespace sumexp::gpu {
 
 // The compiled kernel of a kind that best serves an operation in some form.
-template <class Op, plan::Kernel kKernel>
+template <class Op, plan::KernelKind kKernel>
 const void* row_kernel(const plan::KernelForm& form);
 
 }  // namespace sumexp::gpu

@@ -20,7 +20,7 @@ const void* kernel_for(const RowProblem& problem, const plan::TilePlan& tiles) {
                                     ? plan::form_of(problem)
                                     : plan::KernelForm{accumulator, accumulator, accumulator, plan::kSpans};
   return ops::visit(problem.op, [&]<class Op>(Op) {
-    using enum plan::Kernel;
+    using enum plan::KernelKind;
     constexpr std::array kFinders = {row_kernel<Op, lanes>, row_kernel<Op, looping>, row_kernel<Op, narrow>,
                                      row_kernel<Op, direct>, row_kernel<Op, stream>};
     return kFinders.at(static_cast<int>(tiles.kernel))(form);
@@ -29,7 +29,7 @@ const void* kernel_for(const RowProblem& problem, const plan::TilePlan& tiles) {
 
 LaunchShape shape_of(const plan::TilePlan& tiles) {
   return {static_cast<unsigned>(tiles.blocks), tiles.map.threads, tiles.shared_bytes,
-          tiles.parts == plan::Parts::cluster ? tiles.grid[plan::kAxis].divisor() : 1};
+          tiles.parts == plan::Parts::cluster ? tiles.tile_counts[plan::kAxis].divisor() : 1};
 }
 
 void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const plan::DeviceLimits& limits,
@@ -38,7 +38,8 @@ void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const 
     const auto launch_as = [&](const auto& arguments) {
       launch(kernel_for(problem, tiles), &arguments, shape_of(tiles), limits, stream);
     };
-    is_staged(tiles.kernel) ? launch_as(TileArguments<T>(problem, tiles)) : launch_as(GridArguments<T>(problem, tiles));
+    is_staged(tiles.kernel) ? launch_as(TileArguments<T>(problem, tiles))
+                            : launch_as(LaunchArguments<T>(problem, tiles));
   };
   problem.accumulator == DType::float64 ? launch_with(double{}) : launch_with(float{});
 }

@@ -20,6 +20,6 @@ struct TileArguments {
 };
 
 template <class T>
-using GridArguments = TileArguments<T, plan::GridPlan>;
+using LaunchArguments = TileArguments<T, plan::LaunchPlan>;
 
 }  // namespace sumexp::gpu

@@ -34,16 +34,16 @@ class Chooser {
         std::clamp<int64_t>(geometry_.columns ? least_columns() : least_rows(problem), 1,
                             std::clamp<int64_t>(most_bytes_ / 16 / place_bytes_, 1, is_direct() ? kUsualThreads : 256));
     choose_parts();
-    if (loops_over_tiles() && geometry_.strategy != Strategy::split) geometry_.kernel = Kernel::looping;
+    if (loops_over_tiles() && geometry_.strategy != Strategy::split) geometry_.kernel = KernelKind::looping;
     choose_threads();
   }
 
   [[nodiscard]] const Geometry& geometry() const { return geometry_; }
 
  private:
-  [[nodiscard]] bool is_direct() const { return geometry_.kernel == Kernel::direct; }
-  [[nodiscard]] bool is_narrow() const { return geometry_.kernel == Kernel::narrow; }
-  [[nodiscard]] bool is_stream() const { return geometry_.kernel == Kernel::stream; }
+  [[nodiscard]] bool is_direct() const { return geometry_.kernel == KernelKind::direct; }
+  [[nodiscard]] bool is_narrow() const { return geometry_.kernel == KernelKind::narrow; }
+  [[nodiscard]] bool is_stream() const { return geometry_.kernel == KernelKind::stream; }
   [[nodiscard]] bool has_clusters() const { return largest_cluster_ > 1; }
   [[nodiscard]] bool emits() const { return static_cast<bool>(problem_[kOut]); }
 
@@ -168,20 +168,20 @@ class Chooser {
     const bool is_long = places >= kLongRow || (geometry_.parts > 1 && !is_direct());
     const bool pairs_up =
         is_long && problem_[kTarget] && geometry_.parts == 1 && lanes == 2 * kWarp && element_bytes_ == 2;
-    const int64_t most_slots = is_long && !pairs_up && hints_.threads == 0 ? 1 : inner() * extent_of(problem_, kOuter);
+    const int64_t most_teams = is_long && !pairs_up && hints_.threads == 0 ? 1 : inner() * extent_of(problem_, kOuter);
     const int64_t usual = pairs_up ? 2 * kUsualThreads : kUsualThreads;
     const int64_t wanted =
         std::min(power_above(hints_.threads > 0 ? hints_.threads : usual), power_below(most_threads(geometry_.kernel)));
     const int64_t needed = is_direct() || !geometry_.columns ? power_above(least_rows_) : least_rows_;
-    const int64_t slots = std::max({std::min(wanted / lanes, power_above(most_slots)), needed, kWarp / lanes});
+    const int64_t teams = std::max({std::min(wanted / lanes, power_above(most_teams)), needed, kWarp / lanes});
     const int64_t turns =
         std::max<int64_t>(share_ * lanes * place_bytes_ / (places * place_bytes_ + row_bytes(problem_)), 1);
     const int64_t most_rows =
-        !is_staged(geometry_.kernel) ? slots : std::max(most_bytes_ / (places * place_bytes_), least_rows_);
+        !is_staged(geometry_.kernel) ? teams : std::max(most_bytes_ / (places * place_bytes_), least_rows_);
     const int64_t rows = hints_.rows > 0 ? hints_.rows
-                         : is_direct()   ? slots * turns
-                                         : filling_rows(problem_, slots, slots * turns, places);
-    geometry_.arrange(problem_, slots, lanes, std::min(rows, most_rows));
+                         : is_direct()   ? teams * turns
+                                         : filling_rows(problem_, teams, teams * turns, places);
+    geometry_.arrange(problem_, teams, lanes, std::min(rows, most_rows));
   }
 
   const RowProblem& problem_;

@@ -16,14 +16,14 @@ inline constexpr int kUsualThreads = 128;
 // The shape of a problem's tiles, and how a block's threads share one.
 struct Geometry {
   Strategy strategy = Strategy::block;
-  Kernel kernel = Kernel::lanes;
+  KernelKind kernel = KernelKind::lanes;
   bool columns = false;  // neighbouring threads take neighbouring rows, because those are adjacent in memory
   ThreadMap map;
   int extents[kTileDims] = {1, 1, 1};
   std::int64_t parts = 1;
 
   // Sets the thread map, and the tile's rows to at most `rows`. `lanes` is a power of two.
-  void arrange(const RowProblem& problem, std::int64_t slots, std::int64_t lanes, std::int64_t rows);
+  void arrange(const RowProblem& problem, std::int64_t teams, std::int64_t lanes, std::int64_t rows);
 };
 
 // Whole rows of `lanes` threads each, for a launch that stages nothing.
@@ -43,12 +43,12 @@ inline std::int64_t power_below(std::int64_t value) { return power_above(value /
 // The slot of RowProblem::lead.
 inline Slot lead_slot(const RowProblem& problem) { return problem[kScores] ? kScores : kFirst; }
 
-// The size of a grid dimension in the whole problem: the axis, then the row dimensions.
+// The size of a dimension in the whole problem: the axis, then the row dimensions.
 inline std::int64_t extent_of(const RowProblem& problem, int dim) {
   return dim == kAxis ? problem.width : dim <= problem.rows.size() ? problem.rows[dim - 1] : 1;
 }
 
-// An operand's stride in bytes along a grid dimension.
+// An operand's stride in bytes along a dimension.
 inline std::int64_t byte_stride(const RowProblem& problem, int slot, int dim) {
   const RowOperand& operand = problem.operands[slot];
   return (dim == kAxis ? operand.axis_stride : operand.strides[dim - 1]) *

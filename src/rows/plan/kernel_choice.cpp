@@ -29,12 +29,12 @@ bool prefers_stream(const RowProblem& problem) {
 
 // A thread's set-up and merges cost as much as 40 places, which speaks for a large share. But the longer a tile
 // takes, the longer memory idles at a launch's start and end. So the share is small where instructions are to spare.
-int staged_share_bytes(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits) {
+int staged_share_bytes(const RowProblem& problem, KernelKind kernel, const DeviceLimits& limits) {
   const int bytes = element_bytes(problem);
   const bool emits = static_cast<bool>(problem[kOut]);
   const bool has_masks = form_of(problem).features != kPlain;
   const bool is_plain = !problem[kTarget] && !has_masks && place_bytes(problem) == bytes;
-  if (kernel == Kernel::narrow) {
+  if (kernel == KernelKind::narrow) {
     if (is_plain) return emits && bytes < 8 ? 128 : 192;
     return !emits || (has_masks && bytes == 2) ? 384 : 256;
   }
@@ -49,44 +49,44 @@ int staged_share_bytes(const RowProblem& problem, Kernel kernel, const DeviceLim
 }
 
 // For a problem that fills the GPU.
-int64_t full_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits) {
+int64_t full_share(const RowProblem& problem, KernelKind kernel, const DeviceLimits& limits) {
   if (is_staged(kernel)) return staged_share_bytes(problem, kernel, limits) / place_bytes(problem);
-  if (kernel == Kernel::direct) return 2 * kLeastShare;
+  if (kernel == KernelKind::direct) return 2 * kLeastShare;
   if (element_bytes(problem) == 2) return 192;
   return element_bytes(problem) == 4 && takes_columns(problem) ? 96 : 64;
 }
 
 }  // namespace
 
-Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
+KernelKind choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
   const KernelForm form = form_of(problem);
-  const auto suits = [&](Kernel kernel) {
+  const auto suits = [&](KernelKind kernel) {
     return form.suits(kernel, problem.op) && (is_staged(kernel) || has_few_row_dimensions(problem));
   };
   const bool is_small = !hints.as_large && places_in(problem) <= limits.multiprocessors * kDirectPlaces;
-  if (is_small && suits(Kernel::direct)) return Kernel::direct;
+  if (is_small && suits(KernelKind::direct)) return KernelKind::direct;
   const bool is_held =
       problem.width > 0 && problem.width <= (form.accumulator == DType::float32 ? kMostHeld : kMostHeldDoubles);
   const bool is_whole =
       hints.lanes <= 1 && hints.strategy <= Strategy::block && !problem[kStatesIn] && !problem[kStatesOut];
-  if (is_held && is_whole && suits(Kernel::narrow) && !loops_over_tiles(problem, hints)) return Kernel::narrow;
+  if (is_held && is_whole && suits(KernelKind::narrow) && !loops_over_tiles(problem, hints)) return KernelKind::narrow;
   const bool only_folds = !problem[kOut] && !problem[kStatesIn];
-  return only_folds && suits(Kernel::stream) && prefers_stream(problem) ? Kernel::stream : Kernel::lanes;
+  return only_folds && suits(KernelKind::stream) && prefers_stream(problem) ? KernelKind::stream : KernelKind::lanes;
 }
 
 // A launch that will probably find nothing to do costs as much as starting its blocks.
 bool loops_over_tiles(const RowProblem& problem, const PlanHints& hints) {
   const bool has_many_tiles = hints.as_large || places_in(problem) * element_bytes(problem) >= 64 << 20;
   const bool can_loop = problem[kOut] && !problem[kStatesIn] && !problem[kStatesOut] &&
-                        form_of(problem).suits(Kernel::looping, problem.op);
+                        form_of(problem).suits(KernelKind::looping, problem.op);
   return can_loop && ((problem.settings.skip_if_unit_upstream && has_many_tiles) || hints.blocks > 0);
 }
 
-int64_t choose_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits, const PlanHints& hints) {
+int64_t choose_share(const RowProblem& problem, KernelKind kernel, const DeviceLimits& limits, const PlanHints& hints) {
   const int64_t full = full_share(problem, kernel, limits);
   const int64_t spread = hints.as_large ? kMostShare : places_in(problem) / (limits.multiprocessors * kBusyThreads);
   const int64_t share = std::clamp(std::min(full, spread), kLeastShare, kMostShare);
-  return kernel == Kernel::direct ? round_up(share, kLeastShare) : share;
+  return kernel == KernelKind::direct ? round_up(share, kLeastShare) : share;
 }
 
 }  // namespace sumexp::plan

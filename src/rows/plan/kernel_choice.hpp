@@ -9,11 +9,12 @@
 namespace sumexp::plan {
 
 // Never the looping kernel, which stands in for `lanes` once the strategy is known.
-Kernel choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
+KernelKind choose_kernel(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints);
 
 // Whether a few blocks should take the tiles in turn.
 bool loops_over_tiles(const RowProblem& problem, const PlanHints& hints);
 
-std::int64_t choose_share(const RowProblem& problem, Kernel kernel, const DeviceLimits& limits, const PlanHints& hints);
+std::int64_t choose_share(const RowProblem& problem, KernelKind kernel, const DeviceLimits& limits,
+                          const PlanHints& hints);
 
 }  // namespace sumexp::plan

@@ -26,13 +26,13 @@ struct CompiledForms {
 };
 
 template <class Op>
-constexpr CompiledForms compiled_forms(Kernel kernel) {
+constexpr CompiledForms compiled_forms(KernelKind kernel) {
   constexpr bool kIsSoftmax = std::is_same_v<Op, ops::Softmax>;
   constexpr Feature kOwn = Op::kHasMasks ? kSpans : kPlain;
   switch (kernel) {
-    case Kernel::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kOwn, kOwn};
-    case Kernel::narrow: return {true, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
-    case Kernel::stream: return {Op::kResults > 0, kPlain, kPlain};
+    case KernelKind::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kOwn, kOwn};
+    case KernelKind::narrow: return {true, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
+    case KernelKind::stream: return {Op::kResults > 0, kPlain, kPlain};
     default: return {true, kSpans, kSpans};
   }
 }
@@ -45,7 +45,7 @@ struct KernelForm {
   unsigned features;
 
   [[nodiscard]] bool needs_only(unsigned offered) const { return input == output && (features & ~offered) == 0; }
-  [[nodiscard]] bool suits(Kernel kernel, RowOp op) const {
+  [[nodiscard]] bool suits(KernelKind kernel, RowOp op) const {
     const CompiledForms forms = ops::visit(op, [&]<class Op>(Op) { return compiled_forms<Op>(kernel); });
     return forms.any && needs_only(forms.most);
   }

@@ -29,7 +29,7 @@ RowPlan::RowPlan(const RowProblem& problem, const DeviceLimits& limits, const Pl
     tiles_ = plan_tiles(problem_, geometry_, parts, limits);
     if (tiles_.shared_bytes <= limits.shared_bytes_per_block) break;
   }
-  if (tiles_.kernel == Kernel::looping) {
+  if (tiles_.kernel == KernelKind::looping) {
     limit_blocks(tiles_, problem_, limits, hints);
   } else if (problem_[kOut] && (!geometry_.columns || geometry_.parts == 1)) {
     look_ahead(tiles_, problem_, limits);
@@ -75,7 +75,7 @@ void RowPlan::add_split(Launches& launches) const {
       rest.operands[kStatesIn] = merging.operands[kStatesOut] = launches.take_states(problem_, geometry.parts);
       rest.states_in = geometry.parts;
     }
-    launches.add(plan_grid(merging, geometry, Parts::of_states));
+    launches.add(plan_launch(merging, geometry, Parts::of_states));
     if (is_last) return;
   }
   TilePlan emitting = plan_tiles(rest, geometry_, Parts::independent, limits_);
@@ -85,7 +85,7 @@ void RowPlan::add_split(Launches& launches) const {
 
 std::string RowPlan::describe() const {
   static constexpr std::array kStrategies = {"", "block", "cluster", "split"};
-  static constexpr std::array kMethods = {"", "elements", "chunks", "bulk", "direct"};
+  static constexpr std::array kMethods = {"", "elements", "vectors", "bulk", "direct"};
   static constexpr std::array kKernels = {"lanes", "looping", "narrow", "direct", "stream"};
   static constexpr std::array kRoles = {"scores", "first", "second", "bias", "mask", "out"};
   std::ostringstream text;

@@ -21,7 +21,7 @@ bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead,
   for (int slot = 0; slot < kPlaceSlots; ++slot) {
     const RowOperand& operand = problem.operands[slot];
     if (!operand || (slots >> slot & 1U) == 0) continue;
-    if (operand.axis_stride != 1 || plan.staging[slot].element_bytes * kGroup > kChunkBytes) return false;
+    if (operand.axis_stride != 1 || plan.staging[slot].element_bytes * kGroup > kVectorBytes) return false;
     differences |= first(slot) - first(lead);
     for (int d = 0; d < problem.rows.size(); ++d) {
       differences |= operand.strides[d] - problem[lead].strides[d];
@@ -29,7 +29,7 @@ bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead,
     }
   }
   // Places before the first group and after the last go singly, which only a long share makes up for.
-  const int least_share = misalignment % kGroup == 0 ? kGroup : plan.kernel == Kernel::narrow ? kMostHeld + 1 : 24;
+  const int least_share = misalignment % kGroup == 0 ? kGroup : plan.kernel == KernelKind::narrow ? kMostHeld + 1 : 24;
   return differences % kGroup == 0 && plan.map.columns.divisor() == 1 &&
          plan.extents[kAxis] >> plan.map.lane_bits >= least_share;
 }
@@ -59,7 +59,7 @@ bool is_worth_clipping(const RowProblem& problem, const Geometry& geometry) {
   const int run_bytes = geometry.extents[geometry.columns ? kInner : kAxis] * size_of(problem.lead().dtype);
   const bool hides_spans = problem[kLengths] || problem.settings.windowed || problem.settings.length < problem.width ||
                            is_worth_scanning(problem);
-  return hides_spans && geometry.kernel != Kernel::narrow && run_bytes >= (geometry.columns ? 64 : kLongRun);
+  return hides_spans && geometry.kernel != KernelKind::narrow && run_bytes >= (geometry.columns ? 64 : kLongRun);
 }
 
 Clip clip_for(const Staging& staging, const TilePlan& plan, bool columns) {
@@ -73,10 +73,10 @@ Clip clip_for(const Staging& staging, const TilePlan& plan, bool columns) {
 // a box. Shorter pieces still save a second buffer, or the loose ends of many short runs.
 bool is_better_emitted_directly(const TilePlan& plan, const Staging& out) {
   const bool columns = plan.map.columns.divisor() > 1 || (plan.map.lanes() == 1 && (out.run_dims & 1 << kAxis) == 0);
-  const int together = std::min(columns ? std::min(plan.map.slots, plan.extents[kInner]) : plan.map.lanes(), kWarp);
+  const int together = std::min(columns ? std::min(plan.map.teams, plan.extents[kInner]) : plan.map.lanes(), kWarp);
   const int piece = together * (plan.maskless_groups.emits ? kGroup : 1) * out.element_bytes;
   const bool is_adjacent = std::abs(plan.strides[columns ? kInner : kAxis][kOut]) == out.element_bytes;
-  if (plan.kernel == Kernel::narrow || !is_adjacent || piece < 32) return false;
+  if (plan.kernel == KernelKind::narrow || !is_adjacent || piece < 32) return false;
   // Halves would leave one at a time.
   if (out.method == CopyMethod::bulk && out.element_bytes == 2 && columns && out.offset != 0) return false;
   const bool has_many_ends = out.loose_elements * 16 > plan.rows * plan.extents[kAxis];
@@ -101,7 +101,7 @@ int resolve_bank_conflicts(TilePlan& plan, Slot lead, bool columns, const Device
   const int interleaved = cost();
   // Padding makes each row, or each slab of columns, a run of its own, which costs little if it is aligned or long.
   const int row_bytes = plan.extents[kAxis] * (columns ? plan.extents[kInner] : 1) * dense.element_bytes;
-  const bool can_pad = row_bytes >= kLongRun || (row_bytes >= 2 * kChunkBytes && row_bytes % kChunkBytes == 0);
+  const bool can_pad = row_bytes >= kLongRun || (row_bytes >= 2 * kVectorBytes && row_bytes % kVectorBytes == 0);
   const bool pads = can_pad && std::min(conflicts, interleaved) > (row_bytes >= kLongRun && !columns ? 1 : 2);
   if (pads || interleaved >= conflicts) map.interleave_bits = 0;
   return !pads ? kTileDims : columns ? 2 : 1;
@@ -125,14 +125,14 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
   if (plan.clips) {
     plan.range_stride = geometry.columns ? 0 : 1;
     plan.ranges_offset = plan.shared_bytes;
-    plan.shared_bytes += round_up((plan.rows + 1) * kRangeBytes, kChunkBytes);
+    plan.shared_bytes += round_up((plan.rows + 1) * kRangeBytes, kVectorBytes);
   }
 
   for (int index = 0; index < kStagedSlots; ++index) {
     const auto slot = static_cast<Slot>(index);
     // What a row has one of is staged too, so that its read does not wait for the places, unless they wait for it.
     if (!problem[slot] ||
-        (slot > kOut && (plan.clips || (slot != kTarget && plan.rows < kWarp && plan.kernel != Kernel::narrow))))
+        (slot > kOut && (plan.clips || (slot != kTarget && plan.rows < kWarp && plan.kernel != KernelKind::narrow))))
       continue;
     Staging& staging = plan.staging[slot] = lay_out_box(plan, slot, slot <= kOut ? run_dims : kTileDims, limits);
     if (slot == kMask && staging.strides[kAxis] > staging.element_bytes) plan.scans_mask = plan.shares_mask = false;

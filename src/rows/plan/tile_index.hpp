@@ -12,7 +12,7 @@ struct Box {
   int origin;         // where the tile's first element is staged
   int run_bytes;
   int counts[2];
-  bool is_at_end;  // of its operand, so that a whole chunk might reach past that
+  bool is_at_end;  // of its operand, so that a whole vector might reach past that
 };
 
 struct Tile {
@@ -28,12 +28,12 @@ struct Range {
   int end;
 };
 
-SUMEXP_INLINE int tile_extent(const GridPlan& plan, int dim, int index) {
-  return index + 1 == plan.grid[dim].divisor() ? plan.last_extents[dim] : plan.extents[dim];
+SUMEXP_INLINE int tile_extent(const LaunchPlan& plan, int dim, int index) {
+  return index + 1 == plan.tile_counts[dim].divisor() ? plan.last_extents[dim] : plan.extents[dim];
 }
 
-// The place in the grid's order of the tile that a launch takes as its `number`-th.
-SUMEXP_INLINE int grid_position(const GridPlan& plan, int number) {
+// The place in the tiles' natural order of the tile that a launch takes as its `number`-th.
+SUMEXP_INLINE int tile_position(const LaunchPlan& plan, int number) {
   const int position = plan.rereads ? plan.tiles - 1 - number : number;
   if (plan.sharers.divisor() == 1) return position;
   const auto [groups, member] = plan.together.divide(position);
@@ -45,12 +45,12 @@ SUMEXP_INLINE int grid_position(const GridPlan& plan, int number) {
 
 // Fills in what concerns one slot. Slot 0 also fills in the rest.
 SUMEXP_INLINE void locate(const TilePlan& plan, int number, int slot, Tile& tile) {
-  int rest = grid_position(plan, number);
+  int rest = tile_position(plan, number);
   std::int64_t offset = 0;
   const auto step = [&](int d) {
-    const auto [quotient, index] = plan.grid[d].divide(rest);
+    const auto [quotient, index] = plan.tile_counts[d].divide(rest);
     rest = quotient;
-    offset += index * plan.grid_stride(d, slot);
+    offset += index * plan.tile_stride(d, slot);
     return index;
   };
   int extents[kTileDims];
@@ -61,7 +61,7 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int number, int slot, Tile& tile
     if (slot == 0 && d == kAxis) tile.part = index;
   }
   SUMEXP_NO_UNROLL
-  for (int d = kTileDims; d < plan.grid_rank; ++d) step(d);
+  for (int d = kTileDims; d < plan.rank; ++d) step(d);
   // kQuery has no memory, so this is done on integers.
   std::byte* const origin = reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(plan.data[slot]) + offset);
   tile.origins[slot] = origin;
@@ -76,13 +76,13 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int number, int slot, Tile& tile
   }
   const int below_origin = staging.reversed ? box.run_bytes - staging.element_bytes : 0;
   box.global -= below_origin;
-  box.shared = staging.offset + static_cast<int>(reinterpret_cast<std::uintptr_t>(box.global) % kChunkBytes);
+  box.shared = staging.offset + static_cast<int>(reinterpret_cast<std::uintptr_t>(box.global) % kVectorBytes);
   box.origin = box.shared + below_origin;
-  if (!staging.aligned && staging.method == CopyMethod::chunks) {
+  if (!staging.aligned && staging.method == CopyMethod::vectors) {
     std::int64_t end = offset - below_origin + box.run_bytes;
     for (int i = 0; i < 2; ++i)
       end += staging.loops[i].global_stride > 0 ? (box.counts[i] - 1) * staging.loops[i].global_stride : 0;
-    box.is_at_end = end + kChunkBytes > staging.reach;
+    box.is_at_end = end + kVectorBytes > staging.reach;
   }
   tile.boxes[slot] = box;
 }
@@ -94,7 +94,7 @@ struct RowPosition {
   bool exists;  // if not, the position is the first row's
 };
 
-SUMEXP_INLINE RowPosition position_of(const GridPlan& plan, const int (&extents)[kTileDims], int row) {
+SUMEXP_INLINE RowPosition position_of(const LaunchPlan& plan, const int (&extents)[kTileDims], int row) {
   const auto [outer, inner] = plan.inner_rows.divide(row);
   const bool exists = inner < extents[kInner] && outer < extents[kOuter];
   return {exists ? inner : 0, exists ? outer : 0, exists};
@@ -108,9 +108,9 @@ struct DirectRow {
   RowPosition position;
 };
 
-SUMEXP_INLINE DirectRow locate_directly(const GridPlan& plan, int number, int row) {
-  const auto [rest, part] = plan.grid[kAxis].divide(grid_position(plan, number));
-  const auto [outer, inner] = plan.grid[kInner].divide(rest);
+SUMEXP_INLINE DirectRow locate_directly(const LaunchPlan& plan, int number, int row) {
+  const auto [rest, part] = plan.tile_counts[kAxis].divide(tile_position(plan, number));
+  const auto [outer, inner] = plan.tile_counts[kInner].divide(rest);
   const int extents[kTileDims] = {tile_extent(plan, kAxis, part), tile_extent(plan, kInner, inner),
                                   tile_extent(plan, kOuter, outer)};
   const RowPosition own = position_of(plan, extents, row);
@@ -120,7 +120,7 @@ SUMEXP_INLINE DirectRow locate_directly(const GridPlan& plan, int number, int ro
 }
 
 // How many of a row's states in kStatesIn fall to a tile with this extent along the axis.
-SUMEXP_INLINE int states_to_merge(const GridPlan& plan, int extent) {
+SUMEXP_INLINE int states_to_merge(const LaunchPlan& plan, int extent) {
   return plan.parts == Parts::of_states ? extent : plan.states_in;
 }
 

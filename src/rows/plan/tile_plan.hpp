@@ -15,7 +15,7 @@ namespace sumexp::plan {
 inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kMaxCluster = 16;
-inline constexpr int kChunkBytes = 16;
+inline constexpr int kVectorBytes = 16;
 inline constexpr int kGroup = 4;            // adjacent places that a lane may take in one access
 inline constexpr int kMostHeld = 24;        // places that a thread may keep in registers
 inline constexpr int kMostHeldDoubles = 8;  // in the narrow kernel
@@ -25,9 +25,9 @@ inline constexpr int kHeaderBytes = 1024;  // of shared memory, for two Tiles an
 
 enum TileDim : std::uint8_t { kAxis, kInner, kOuter };
 inline constexpr int kTileDims = 3;
-inline constexpr int kGridDims = kMaxRank + 1;
+inline constexpr int kProblemDims = kMaxRank + 1;
 
-enum class Kernel : std::uint8_t {
+enum class KernelKind : std::uint8_t {
   lanes,    // the threads that share a row go over its staged places twice
   looping,  // the same, in few blocks that take tiles in turn, for a launch that will probably find nothing to do
   narrow,   // a thread holds a whole staged row in registers
@@ -35,21 +35,21 @@ enum class Kernel : std::uint8_t {
   stream,   // nothing is staged or emitted: threads fold their places as these come from global memory
 };
 
-constexpr bool is_staged(Kernel kernel) { return kernel != Kernel::direct && kernel != Kernel::stream; }
+constexpr bool is_staged(KernelKind kernel) { return kernel != KernelKind::direct && kernel != KernelKind::stream; }
 
 // How many threads of a kernel a multiprocessor has registers for. Kernels are compiled to keep to this.
-constexpr int resident_threads(Kernel kernel, int accumulator_bytes) {
-  return accumulator_bytes == 8 || kernel == Kernel::narrow ? 512 : kernel == Kernel::looping ? 768 : 1024;
+constexpr int resident_threads(KernelKind kernel, int accumulator_bytes) {
+  return accumulator_bytes == 8 || kernel == KernelKind::narrow ? 512 : kernel == KernelKind::looping ? 768 : 1024;
 }
 
-constexpr int most_threads(Kernel kernel) {
-  return kernel == Kernel::narrow ? 256 : kernel == Kernel::looping ? 384 : kMaxThreads;
+constexpr int most_threads(KernelKind kernel) {
+  return kernel == KernelKind::narrow ? 256 : kernel == KernelKind::looping ? 384 : kMaxThreads;
 }
 
 enum class CopyMethod : std::uint8_t {
   none,
   elements,  // one at a time, at any stride
-  chunks,    // 16 bytes a thread
+  vectors,   // 16 bytes a thread
   bulk,      // a run at a time by the copy engine
   direct,    // only for kOut, which then is not staged
 };
@@ -80,7 +80,7 @@ struct Staging {
   std::int64_t element_stride = 0;  // in global memory, within a run
   FastDivisor elements_a_run = {};  // that are copied one at a time: all, or those at the ends of a run that is written
   FastDivisor first_loop = {};
-  FastDivisor run_threads = {};  // that share a run's chunks
+  FastDivisor run_threads = {};  // that share a run's vectors
   int runs_at_once = 0;
   int loose_elements = 0;  // in the box: elements_a_run for each run
   int element_bytes = 0;
@@ -91,11 +91,11 @@ struct Staging {
   bool reversed = false;  // runs go down in memory
 };
 
-// Which thread takes which places. A row's lanes take its places in turn, and a block has `slots` rows under way.
-// Successive threads take `columns` slots, and then the same slots' next lanes. Threads past the last slot have no row.
+// Which thread takes which places. A row's lanes take its places in turn, and a block has `teams` rows under way.
+// Successive threads take `columns` teams, and then the same teams' next lanes. Threads past the last slot have no row.
 struct ThreadMap {
   int threads = 0;
-  int slots = 0;
+  int teams = 0;
   FastDivisor columns;
   int lane_bits = 0;
   int warp_lane_bits = 0;   // of the lanes that merge by shuffles
@@ -103,14 +103,14 @@ struct ThreadMap {
 
   [[nodiscard]] SUMEXP_INLINE int lanes() const { return 1 << lane_bits; }
   [[nodiscard]] SUMEXP_INLINE int lane_of(int thread) const { return columns.divide(thread).quotient & (lanes() - 1); }
-  [[nodiscard]] SUMEXP_INLINE int slot_of(int thread) const {
+  [[nodiscard]] SUMEXP_INLINE int team_of(int thread) const {
     if (interleave_bits != 0) return ((thread % kWarp) >> lane_bits << interleave_bits) + thread / kWarp;
     const auto [rest, column] = columns.divide(thread);
     return (rest >> lane_bits) * columns.divisor() + column;
   }
   // How many states a block's warps leave for each other in shared memory.
   [[nodiscard]] SUMEXP_INLINE int posted_states() const {
-    return warp_lane_bits < lane_bits ? slots << (lane_bits - warp_lane_bits) : 0;
+    return warp_lane_bits < lane_bits ? teams << (lane_bits - warp_lane_bits) : 0;
   }
 };
 
@@ -122,9 +122,9 @@ enum class Parts : std::uint8_t {
 };
 
 // A launch that stages nothing needs only this, and its smaller arguments take the host less time.
-struct GridPlan {
+struct LaunchPlan {
   ThreadMap map;
-  Kernel kernel = Kernel::lanes;
+  KernelKind kernel = KernelKind::lanes;
   Parts parts = Parts::independent;
   // This is a split's second pass over the inputs. It may read them before the first has ended, and goes from the last
   // tile to the first to find them in the cache.
@@ -140,10 +140,10 @@ struct GridPlan {
   int extents[kTileDims] = {};
   int last_extents[kTileDims] = {};
   std::uint32_t present = 0;  // a bit for each Slot
-  int grid_rank = 0;
-  FastDivisor grid[kGridDims];  // tiles along each dimension, the axis first
+  int rank = 0;
+  FastDivisor tile_counts[kProblemDims];  // tiles along each dimension, the axis first
   // Tiles that share memory are taken one after another, to find it in the cache. `sharers` counts them, and `between`
-  // is their distance in the grid's order, in runs of tiles that stay `together`.
+  // is their distance in the tiles' natural order, in runs of tiles that stay `together`.
   FastDivisor sharers;
   FastDivisor between;
   FastDivisor together;
@@ -163,15 +163,15 @@ struct Grouping {
   bool emits = false;
 };
 
-struct TilePlan : GridPlan {
+struct TilePlan : LaunchPlan {
   Grouping groups;
   Grouping maskless_groups;  // for rows whose mask turns out to keep one solid span
   bool clips = false;        // some Staging does
   bool scans_mask = false;   // to narrow the visible ranges
   bool shares_mask = false;  // all rows of a tile have the same
-  // From tile `first_lookout` on, a block asks the L2 cache for the tile `lookahead` after its own.
+  // From tile `first_prefetching` on, a block asks the L2 cache for the tile `lookahead` after its own.
   int lookahead = 0;
-  int first_lookout = 0;
+  int first_prefetching = 0;
   int ranges_offset = 0;
   int range_stride = 0;  // 1 for a range a row, 0 for one that covers all rows
   std::uint32_t staged_inputs = 0;
@@ -182,9 +182,9 @@ struct TilePlan : GridPlan {
   float cycles_a_block = 0;
 
   Staging staging[kStagedSlots];
-  std::int64_t row_strides[kGridDims - 1][kSlots] = {};  // from tile to tile along the row dimensions
+  std::int64_t row_strides[kProblemDims - 1][kSlots] = {};  // from tile to tile along the row dimensions
 
-  [[nodiscard]] SUMEXP_INLINE std::int64_t grid_stride(int dim, int slot) const {
+  [[nodiscard]] SUMEXP_INLINE std::int64_t tile_stride(int dim, int slot) const {
     return dim == kAxis ? part_strides[slot] : row_strides[dim - 1][slot];
   }
 };

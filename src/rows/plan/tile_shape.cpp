@@ -81,16 +81,16 @@ std::int64_t even_rows(const RowProblem& problem, std::int64_t wanted) {
                   wanted);
 }
 
-std::int64_t filling_rows(const RowProblem& problem, std::int64_t slots, std::int64_t wanted, std::int64_t places) {
+std::int64_t filling_rows(const RowProblem& problem, std::int64_t teams, std::int64_t wanted, std::int64_t places) {
   constexpr std::int64_t kRoomyTileBytes = 48 << 10;
   constexpr int kTries = 4;
   const std::int64_t inner = extent_of(problem, kInner);
   if (extent_of(problem, kOuter) == 1) return wanted;
   const std::int64_t most = std::clamp(kRoomyTileBytes / (places * place_bytes(problem)), wanted, 2 * wanted);
-  if (inner > std::min(most, wanted * 3 / 2)) return round_up(ceil_div(inner, ceil_div(inner, wanted)), slots);
+  if (inner > std::min(most, wanted * 3 / 2)) return round_up(ceil_div(inner, ceil_div(inner, wanted)), teams);
   const auto worth = [&](std::int64_t rows) {
     const double distance = std::abs(std::log2(static_cast<double>(rows) / static_cast<double>(wanted)));
-    return static_cast<double>(rows) / static_cast<double>(round_up(rows, slots)) - 0.1 * distance;
+    return static_cast<double>(rows) / static_cast<double>(round_up(rows, teams)) - 0.1 * distance;
   };
   const std::int64_t first = std::max<std::int64_t>(wanted / inner, 1) * inner;
   std::int64_t best = first;

@@ -31,9 +31,9 @@ int row_bytes(const RowProblem& problem);
 // About `wanted` adjacent rows, so that the innermost row dimension divides into like tiles.
 std::int64_t even_rows(const RowProblem& problem, std::int64_t wanted);
 
-// About `wanted` rows of so many places, that leave few of a block's slots idle. A tile takes the innermost row
+// About `wanted` rows of so many places, that leave few of a block's teams idle. A tile takes the innermost row
 // dimension whole or in like pieces, so not any count will do.
-std::int64_t filling_rows(const RowProblem& problem, std::int64_t slots, std::int64_t wanted, std::int64_t places);
+std::int64_t filling_rows(const RowProblem& problem, std::int64_t teams, std::int64_t wanted, std::int64_t places);
 
 // For a problem that does not take columns: an operand in another order needs rows enough to use the sectors it reads.
 std::int64_t least_rows(const RowProblem& problem);

@@ -13,15 +13,15 @@ namespace sumexp::plan {
 namespace {
 
 void cut_into_tiles(TilePlan& plan, const RowProblem& problem, const Geometry& geometry) {
-  plan.grid_rank = std::max(problem.rows.size() + 1, kTileDims);
+  plan.rank = std::max(problem.rows.size() + 1, kTileDims);
   std::int64_t blocks = 1;
-  for (int d = 0; d < plan.grid_rank; ++d) {
+  for (int d = 0; d < plan.rank; ++d) {
     const std::int64_t total = extent_of(problem, d);
     const std::int64_t extent = d < kTileDims ? geometry.extents[d] : 1;
     const std::int64_t tiles = d == kAxis ? geometry.parts : ceil_div(total, extent);
     blocks *= tiles;
     if (blocks > std::numeric_limits<int>::max()) fail(ErrorKind::value, "the layout needs more than 2^31 blocks");
-    plan.grid[d] = FastDivisor(tiles);
+    plan.tile_counts[d] = FastDivisor(tiles);
     if (d < kTileDims) {
       plan.extents[d] = geometry.extents[d];
       plan.last_extents[d] = static_cast<int>(total - (tiles - 1) * extent);
@@ -39,7 +39,7 @@ void bind_operands(TilePlan& plan, const RowProblem& problem) {
     plan.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
     plan.dtypes[slot] = problem.operands[slot].dtype;
     if (slot < kStagedSlots) plan.staging[slot].element_bytes = size_of(plan.dtypes[slot]);
-    for (int d = 0; d < plan.grid_rank; ++d) {
+    for (int d = 0; d < plan.rank; ++d) {
       const std::int64_t stride = byte_stride(problem, slot, d);
       if (d < kTileDims) plan.strides[d][slot] = stride;
       (d == kAxis ? plan.part_strides : plan.row_strides[d - 1])[slot] =
@@ -55,15 +55,16 @@ void bind_operands(TilePlan& plan, const RowProblem& problem) {
 // Room for each row's state from each of its warps, and from each block of a cluster.
 void reserve_states(TilePlan& plan, const RowProblem& problem) {
   const ThreadMap& map = plan.map;
-  const int states = map.posted_states() + (plan.parts == Parts::cluster ? map.slots * plan.grid[kAxis].divisor() : 0);
+  const int states =
+      map.posted_states() + (plan.parts == Parts::cluster ? map.teams * plan.tile_counts[kAxis].divisor() : 0);
   plan.states_offset = kHeaderBytes;
   plan.shared_bytes =
-      kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kChunkBytes);
+      kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kVectorBytes);
 }
 
 }  // namespace
 
-TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts parts) {
+TilePlan plan_launch(const RowProblem& problem, const Geometry& geometry, Parts parts) {
   TilePlan plan;
   plan.map = geometry.map;
   plan.kernel = geometry.kernel;
@@ -75,7 +76,7 @@ TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts pa
 }
 
 TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits) {
-  TilePlan plan = plan_grid(problem, geometry, parts);
+  TilePlan plan = plan_launch(problem, geometry, parts);
   if (is_staged(plan.kernel) && problem.width > 0) plan_staging(plan, problem, geometry, limits);
   pace(plan, problem, limits);
   return plan;

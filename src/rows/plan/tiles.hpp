@@ -6,7 +6,7 @@
 namespace sumexp::plan {
 
 // A launch that stages nothing.
-TilePlan plan_grid(const RowProblem& problem, const Geometry& geometry, Parts parts);
+TilePlan plan_launch(const RowProblem& problem, const Geometry& geometry, Parts parts);
 
 // Works out one launch. Its shared memory may exceed the device's.
 TilePlan plan_tiles(const RowProblem& problem, const Geometry& geometry, Parts parts, const DeviceLimits& limits);

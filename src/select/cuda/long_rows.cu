@@ -1,6 +1,6 @@
-// Top-k of rows that are folded in chunks: see plan::LongRows.
+// Top-k of rows that are folded in sections: see plan::LongRows.
 #include "core/layout.hpp"
-#include "select/cuda/fold_chunks.cuh"
+#include "select/cuda/fold_sections.cuh"
 #include "select/cuda/merge_sort.cuh"
 #include "select/cuda/row_selector.cuh"
 
@@ -23,12 +23,13 @@ __device__ __forceinline__ TopkState<T> sum_up(const ScoredRow<T>& row, const Lo
       rest += i == 0 ? place.weight[0] - 1 : place.weight[0];
     }
   } else {
-    const int best_chunk = static_cast<int>((best.index() + row.early_places) >> row.plan.chunk_bits);
+    const int best_section = static_cast<int>((best.index() + row.early_places) >> row.plan.section_bits);
 #pragma unroll 2
-    for (int chunk = static_cast<int>(threadIdx.x); chunk < row.plan.chunks.divisor(); chunk += row.plan.threads) {
-      const ChunkRecord<T> record = row.records[chunk];
+    for (int section = static_cast<int>(threadIdx.x); section < row.plan.sections.divisor();
+         section += row.plan.threads) {
+      const SectionRecord<T> record = row.records[section];
       const T total = record.total_under(best.rank(), row.places.scaling);
-      rest += chunk == best_chunk ? record.rest : total;
+      rest += section == best_section ? record.rest : total;
     }
   }
   state.sums()[0] = 1;
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(plan::kMostTopkThreads, sizeof(T) == 4 ? 2 : 1
 template <class T>
 KeyLists<T> sort_keys(const TopkCall& call, RunArguments<T> arguments, std::array<KeyLists<T>, 2> lists) {
   const std::int64_t rows = arguments.rows.topk.rows.count;
-  auto runs = plan::SortedRuns::of(arguments.chunk_count << (arguments.of_chunks ? 0 : arguments.rows.plan.chunk_bits));
+  auto runs =
+      plan::SortedRuns::of(arguments.section_count << (arguments.of_sections ? 0 : arguments.rows.plan.section_bits));
   arguments.runs = lists[0];
   arguments.run_count = runs.count;
   const auto run_blocks = static_cast<unsigned>(ceil_div<std::int64_t>(rows * runs.count * 32, kSortThreads));
@@ -90,14 +92,14 @@ KeyLists<T> sort_keys(const TopkCall& call, RunArguments<T> arguments, std::arra
 
 // Leaves far fewer records, which serve only for the rows' totals.
 template <class T>
-void join_chunks(const TopkCall& call, LongArguments<T>& rows, void* space) {
-  const plan::FastDivisor count(ceil_div(rows.plan.chunks.divisor(), 1 << kJoinedBits));
-  const JoinArguments<T> arguments{static_cast<ChunkRecord<T>*>(space), count, rows};
-  launch(join_chunks_kernel<T>, arguments, {static_cast<unsigned>(rows.topk.rows.count * count.divisor()), 32},
+void join_sections(const TopkCall& call, LongArguments<T>& rows, void* space) {
+  const plan::FastDivisor count(ceil_div(rows.plan.sections.divisor(), 1 << kJoinedBits));
+  const JoinArguments<T> arguments{static_cast<SectionRecord<T>*>(space), count, rows};
+  launch(join_sections_kernel<T>, arguments, {static_cast<unsigned>(rows.topk.rows.count * count.divisor()), 32},
          call.limits, call.stream);
   rows.records = arguments.joined;
-  rows.plan.chunks = count;
-  rows.plan.chunk_bits += kJoinedBits;
+  rows.plan.sections = count;
+  rows.plan.section_bits += kJoinedBits;
 }
 
 template <class T>
@@ -106,14 +108,14 @@ KeyLists<T> sort_places(const TopkCall& call, LongArguments<T>& rows, std::byte*
     auto* const keys = reinterpret_cast<LongKey<T>*>(scratch + rows.plan.lists_offset);
     return KeyLists<T>{keys + i * rows.topk.rows.count * rows.plan.list_keys, rows.plan.list_keys};
   };
-  const std::int64_t chunks = rows.plan.chunks.divisor();
+  const std::int64_t sections = rows.plan.sections.divisor();
   KeyLists<T> listed;
-  if (rows.plan.sorted_chunks < chunks)
-    listed = sort_keys<T>(call, {{}, 0, true, {}, chunks, rows}, {list(0), list(1)});
+  if (rows.plan.sorted_sections < sections)
+    listed = sort_keys<T>(call, {{}, 0, true, {}, sections, rows}, {list(0), list(1)});
   const int spare = listed.keys == list(0).keys ? 0 : 1;
   const KeyLists<T> sorted =
-      sort_keys<T>(call, {{}, 0, false, listed, rows.plan.sorted_chunks, rows}, {list(1 - spare), list(2)});
-  if (chunks > 8 * rows.plan.threads) join_chunks(call, rows, list(spare).keys);
+      sort_keys<T>(call, {{}, 0, false, listed, rows.plan.sorted_sections, rows}, {list(1 - spare), list(2)});
+  if (sections > 8 * rows.plan.threads) join_sections(call, rows, list(spare).keys);
   return sorted;
 }
 
@@ -135,8 +137,8 @@ void finish_rows(const TopkCall& call, LongArguments<T> rows, std::byte* scratch
 void select_in_long_rows(const TopkCall& call, const plan::LongRows& plan, void* scratch) {
   visit_holding(plan.held, [&]<class Holding>(Holding) {
     using T = typename Holding::T;
-    const LongArguments<T> rows{plan, static_cast<ChunkRecord<T>*>(scratch), TopkArguments<T>(call)};
-    launch(fold_chunks_kernel<Holding>, rows, {static_cast<unsigned>(plan.fold_blocks), plan::kFoldThreads},
+    const LongArguments<T> rows{plan, static_cast<SectionRecord<T>*>(scratch), TopkArguments<T>(call)};
+    launch(fold_sections_kernel<Holding>, rows, {static_cast<unsigned>(plan.fold_blocks), plan::kFoldThreads},
            call.limits, call.stream);
     finish_rows(call, rows, static_cast<std::byte*>(scratch));
   });

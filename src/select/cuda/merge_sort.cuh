@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/cuda/dependent_launch.cuh"
-#include "select/cuda/chunks.cuh"
+#include "select/cuda/sections.cuh"
 #include "select/cuda/sorting_network.cuh"
 
 // For a k beyond what one block selects: sorts the keys of long rows in scratch memory. See plan::SortedRuns.
@@ -31,9 +31,9 @@ template <class T>
 struct RunArguments {
   KeyLists<T> runs;
   std::int64_t run_count;
-  bool of_chunks;      // and not of places
-  KeyLists<T> chunks;  // whose places to take, if not all
-  std::int64_t chunk_count;
+  bool of_sections;      // and not of places
+  KeyLists<T> sections;  // whose places to take, if not all
+  std::int64_t section_count;
   LongArguments<T> rows;
 };
 
@@ -48,14 +48,14 @@ __global__ void __launch_bounds__(kSortThreads) sort_runs_kernel(const __grid_co
   const ScoredRow<T> row(arguments.rows, static_cast<int>(row_number));
   const std::int64_t pack = warp % arguments.run_count * 32 + threadIdx.x % 32;
   KeyPack<Key> keys{};
-  if (arguments.of_chunks) {
+  if (arguments.of_sections) {
 #pragma unroll
     for (int i = 0; i < plan::kTopkPack; ++i) {
-      const std::int64_t chunk = pack * plan::kTopkPack + i;
-      if (chunk < arguments.chunk_count) keys[i] = Key::of(row.records[chunk].best, chunk);
+      const std::int64_t section = pack * plan::kTopkPack + i;
+      if (section < arguments.section_count) keys[i] = Key::of(row.records[section].best, section);
     }
-  } else if (const std::int64_t entry = pack >> row.pack_bits(); entry < arguments.chunk_count) {
-    row.for_each_place(arguments.chunks.keys == nullptr ? entry : arguments.chunks[row_number][entry].index(),
+  } else if (const std::int64_t entry = pack >> row.pack_bits(); entry < arguments.section_count) {
+    row.for_each_place(arguments.sections.keys == nullptr ? entry : arguments.sections[row_number][entry].index(),
                        static_cast<int>(pack - (entry << row.pack_bits())), 0,
                        [&](int i, const Key& key) { keys[i] = key; });
   }

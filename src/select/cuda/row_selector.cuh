@@ -1,6 +1,6 @@
 #pragma once
 
-#include "select/cuda/chunks.cuh"
+#include "select/cuda/sections.cuh"
 
 namespace sumexp::gpu {
 
@@ -36,9 +36,9 @@ __device__ __forceinline__ void rank_each(const Key* keys, int count, Ranked&& r
 
 // Finds a folded row's k best places with a whole block.
 //
-// Groups of threads each offer their best chunk, so the k-th best offer is a floor that at least k places reach: about
-// 1.4 k of them, with 2 k offers. Those are collected and ranked. A chunk is read again only if its second best place
-// reaches the floor too.
+// Groups of threads each offer their best section, so the k-th best offer is a floor that at least k places reach:
+// about 1.4 k of them, with 2 k offers. Those are collected and ranked. A section is read again only if its second best
+// place reaches the floor too.
 template <class T>
 class RowSelector {
  public:
@@ -66,10 +66,10 @@ class RowSelector {
       __syncthreads();
       if (is_complete) return sorted_;
       floor_ = shared().floor;
-      list_chunks();
+      list_sections();
       __syncthreads();
       const int listed = shared().listed;
-      read_chunks(min(listed, plan_.capacity));
+      read_sections(min(listed, plan_.capacity));
       __syncthreads();
       const int arrivals = shared().arrivals;
       const int sampled = (arrivals + (1 << sample_bits_) - 1) >> sample_bits_;
@@ -100,14 +100,14 @@ class RowSelector {
 
   __device__ __forceinline__ void offer() const {
     ops::Rank<T> best = 0;
-    int best_chunk = thread();
+    int best_section = thread();
 #pragma unroll 4
-    for (int chunk = thread(); chunk < plan_.chunks.divisor(); chunk += plan_.threads) {
-      const ops::Rank<T> rank = row_.records[chunk].best;
-      if (rank > best) best = rank, best_chunk = chunk;
+    for (int section = thread(); section < plan_.sections.divisor(); section += plan_.threads) {
+      const ops::Rank<T> rank = row_.records[section].best;
+      if (rank > best) best = rank, best_section = section;
     }
-    // No place of a chunk comes after its last.
-    Key key = either(thread() < plan_.chunks.divisor(), Key::of(best, row_.first_of(best_chunk + 1) - 1), Key{});
+    // No place of a section comes after its last.
+    Key key = either(thread() < plan_.sections.divisor(), Key::of(best, row_.first_of(best_section + 1) - 1), Key{});
     key = join_lanes(key, plan_.group_bits, [](const Key& a, const Key& b) { return better(a, b); });
     if (thread() % (1U << plan_.group_bits) == 0) candidates_[thread() >> plan_.group_bits] = key;
     if (thread() == 0) shared().floor = {};
@@ -121,22 +121,22 @@ class RowSelector {
     if (at << sample_bits_ == arrival && at < plan_.capacity) candidates_[at] = key;
   }
 
-  __device__ __forceinline__ void list_chunks() const {
+  __device__ __forceinline__ void list_sections() const {
 #pragma unroll 2
-    for (int chunk = thread(); chunk < plan_.chunks.divisor(); chunk += plan_.threads) {
-      const ChunkRecord<T> record = row_.records[chunk];
+    for (int section = thread(); section < plan_.sections.divisor(); section += plan_.threads) {
+      const SectionRecord<T> record = row_.records[section];
       if (record.best < floor_.rank()) continue;
-      const std::int64_t first = row_.first_of(chunk);
+      const std::int64_t first = row_.first_of(section);
       if (record.second < floor_.rank()) {
         collect(Key::of(record.best, first + record.best_place));
       } else if (!(floor_ > Key::of(record.best, max(first, std::int64_t{0})))) {
         const int at = atomicAdd(&shared().listed, 1);
-        if (at < plan_.capacity) listed_[at] = chunk;
+        if (at < plan_.capacity) listed_[at] = section;
       }
     }
   }
 
-  __device__ __forceinline__ void read_chunks(int listed) const {
+  __device__ __forceinline__ void read_sections(int listed) const {
     SUMEXP_NO_UNROLL
     for (int pack = thread(); pack < listed << row_.pack_bits(); pack += plan_.threads) {
       row_.for_each_place(listed_[pack >> row_.pack_bits()], pack & ((1 << row_.pack_bits()) - 1), floor_.rank(),

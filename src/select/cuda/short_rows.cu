@@ -76,7 +76,7 @@ class ShortRow {
   }
 
   __device__ __forceinline__ void list_best_packs() const {
-    BestKeys<Key> best(k(), 1 << plan_.team_bits);
+    BestKeys<Key> best(k(), 1 << plan_.list_bits);
     SUMEXP_NO_UNROLL
     for (int first = 0; first < plan_.packs; first += kTopkPack * lanes()) {
       const int count = (plan_.packs - first + lanes() - 1) >> plan_.lane_bits;
@@ -136,7 +136,7 @@ class ShortRow {
   // Among so many candidates, or if there are none, among the listed packs or the whole row.
   __device__ __forceinline__ void list_best_places(int candidates) const {
     const int packs = candidates > 0 ? (candidates + kTopkPack - 1) / kTopkPack : plan_.picks_packs ? k() : plan_.packs;
-    BestKeys<Key> best(k(), 1 << plan_.team_bits);
+    BestKeys<Key> best(k(), 1 << plan_.list_bits);
     SUMEXP_NO_UNROLL
     for (int first = 0; first < packs; first += lanes()) {
       KeyPack<Key> keys{};

@@ -2,7 +2,7 @@
 
 #include "select/cuda/keys.cuh"
 
-// Sorts keys in registers, the best first. A team of 2^n neighbouring lanes holds one list, a pack of keys in each
+// Sorts keys in registers, the best first. 2^n neighbouring lanes hold one list, a pack of keys in each
 // lane. The whole warp calls these functions together.
 namespace sumexp::gpu {
 
@@ -44,9 +44,10 @@ __device__ __forceinline__ void meet_across(KeyPack<Key>& keys, const KeyPack<Ke
 
 // Sorts a bitonic list with N keys in each lane.
 template <int N, class Key>
-__device__ __forceinline__ void sort_bitonic(KeyPack<Key>& keys, int team) {
+__device__ __forceinline__ void sort_bitonic(KeyPack<Key>& keys, int list_lanes) {
   SUMEXP_NO_UNROLL
-  for (int mask = team / 2; mask > 0; mask /= 2) meet_across<N, false>(keys, keys, mask, (threadIdx.x & mask) == 0);
+  for (int mask = list_lanes / 2; mask > 0; mask /= 2)
+    meet_across<N, false>(keys, keys, mask, (threadIdx.x & mask) == 0);
 #pragma unroll
   for (int distance = N / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -57,48 +58,48 @@ __device__ __forceinline__ void sort_bitonic(KeyPack<Key>& keys, int team) {
 }
 
 template <class Key>
-__device__ __forceinline__ void sort_list(KeyPack<Key>& keys, int team, int count = plan::kTopkPack) {
+__device__ __forceinline__ void sort_list(KeyPack<Key>& keys, int list_lanes, int count = plan::kTopkPack) {
   sort_pack(keys, count);
   SUMEXP_NO_UNROLL
-  for (int half = 1; half < team; half *= 2) {
+  for (int half = 1; half < list_lanes; half *= 2) {
     meet_across<plan::kTopkPack, true>(keys, keys, 2 * half - 1, (threadIdx.x & half) == 0);
     sort_bitonic<plan::kTopkPack>(keys, half);
   }
 }
 
-// Keeps the best of many keys, at least `wanted` of them, in each team.
+// Keeps the best of many keys, at least `wanted` of them, in each list.
 template <class Key>
 class BestKeys {
  public:
-  __device__ __forceinline__ BestKeys(int wanted, int team) : wanted_(wanted), team_(team) {}
+  __device__ __forceinline__ BestKeys(int wanted, int list_lanes) : wanted_(wanted), list_lanes_(list_lanes) {}
 
   // Only the first `count` keys may be other than zeros.
   __device__ __forceinline__ void take(KeyPack<Key>& fresh, int count, bool is_first) {
-    visit_length([&]<int N>(int team) {
-      sort_list(fresh, team, count);
+    visit_length([&]<int N>(int list_lanes) {
+      sort_list(fresh, list_lanes, count);
       if (is_first) {
 #pragma unroll
         for (int i = 0; i < N; ++i) keys_[i] = fresh[i];
         return;
       }
-      if (team == 1) {
+      if (list_lanes == 1) {
 #pragma unroll
         for (int i = 0; i < N; ++i) keys_[i] = better(keys_[i], fresh[N - 1 - i]);
       } else {
-        meet_across<N, true>(keys_, fresh, team - 1, true);
+        meet_across<N, true>(keys_, fresh, list_lanes - 1, true);
       }
-      sort_bitonic<N>(keys_, team);
+      sort_bitonic<N>(keys_, list_lanes);
     });
   }
 
-  // Joins the teams of so many lanes, of which only the first `busy` have keys, and writes the wanted keys.
+  // Joins the lists of so many lanes, of which only the first `busy` have keys, and writes the wanted keys.
   __device__ __forceinline__ void finish(int lanes, int busy, Key* sorted) {
     const int first = (static_cast<int>(threadIdx.x) & (lanes - 1)) * plan::kTopkPack;
-    visit_length([&]<int N>(int team) {
+    visit_length([&]<int N>(int list_lanes) {
       SUMEXP_NO_UNROLL
-      for (int distance = team; distance < min(lanes, busy); distance *= 2) {
-        meet_across<N, true>(keys_, keys_, distance | (team - 1), true);
-        sort_bitonic<N>(keys_, team);
+      for (int distance = list_lanes; distance < min(lanes, busy); distance *= 2) {
+        meet_across<N, true>(keys_, keys_, distance | (list_lanes - 1), true);
+        sort_bitonic<N>(keys_, list_lanes);
       }
       __syncwarp();
 #pragma unroll
@@ -115,11 +116,11 @@ class BestKeys {
   __device__ __forceinline__ void visit_length(Visitor&& visitor) const {
     if (wanted_ <= 2) return visitor.template operator()<2>(1);
     if (wanted_ <= 4) return visitor.template operator()<4>(1);
-    visitor.template operator()<plan::kTopkPack>(team_);
+    visitor.template operator()<plan::kTopkPack>(list_lanes_);
   }
 
   int wanted_;
-  int team_;
+  int list_lanes_;
   KeyPack<Key> keys_{};
 };
 

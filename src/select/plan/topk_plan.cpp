@@ -75,8 +75,8 @@ std::ostream& operator<<(std::ostream& stream, const TopkPlan& plan) {
                   << (rows->most_candidates > 0 ? ", then candidates" : "");
   }
   const auto& rows = std::get<LongRows>(plan);
-  return stream << "top-k of " << rows.chunks.divisor() << " chunks of " << (1 << rows.chunk_bits) << " a row, "
-                << (1 << rows.lane_bits) << " lanes a chunk, then " << (rows.list_keys > 0 ? "a merge sort and " : "")
+  return stream << "top-k of " << rows.sections.divisor() << " sections of " << (1 << rows.section_bits) << " a row, "
+                << (1 << rows.lane_bits) << " lanes a section, then " << (rows.list_keys > 0 ? "a merge sort and " : "")
                 << rows.threads << " threads a row";
 }
 

@@ -46,7 +46,7 @@ struct ShortRows {
   int rows;            // a block
   int neighbour_bits;  // of the rows that neighbouring threads read and write
   int lane_bits;       // of the lanes that share a row
-  int team_bits;       // of those that hold one sorted list between them
+  int list_bits;       // of those that hold one sorted list between them
   int packs;
   bool picks_packs;     // before places; otherwise every place goes through the network
   int most_candidates;  // places that reach the peak of the last pack picked; if there are more, all its places count
@@ -64,22 +64,22 @@ struct ShortRows {
   int shared_bytes;
 };
 
-// One launch folds each run, called a chunk. In the next, a block for each row selects from the chunks' records.
+// One launch folds each run, called a section. In the next, a block for each row selects from the sections' records.
 struct LongRows {
   HeldType held;
-  int chunk_bits;
-  FastDivisor chunks;      // a row
+  int section_bits;
+  FastDivisor sections;    // a row
   FastDivisor neighbours;  // rows that lie between a row's places in memory
-  int lane_bits;           // of the lanes that fold a chunk
-  int alignment;           // in bytes of x; a row's first chunk starts early, so that all start at a multiple of this
+  int lane_bits;           // of the lanes that fold a section
+  int alignment;           // in bytes of x; a row's first section starts early, so that all start at a multiple of this
   int fold_blocks;
   Prefetch prefetch;
   int threads;     // that select
   int group_bits;  // of those that make one offer
   int capacity;    // for keys that reach the floor
   int shared_bytes;
-  std::int64_t sorted_chunks;  // whose places a sort takes: all, or the k best
-  // Scratch memory: a record for each chunk, then for a sort, three lists of keys a row.
+  std::int64_t sorted_sections;  // whose places a sort takes: all, or the k best
+  // Scratch memory: a record for each section, then for a sort, three lists of keys a row.
   std::int64_t list_keys;
   std::int64_t lists_offset;
   std::int64_t scratch_bytes;
@@ -95,7 +95,7 @@ constexpr int short_row_header_bytes(int accumulator_bytes, bool is_scored) {
 bool fits_one_topk_plan(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
                         const PlanHints& hints);
 
-// `hints.strategy` chooses short rows with `block` and long ones otherwise, and `hints.parts` the number of chunks,
+// `hints.strategy` chooses short rows with `block` and long ones otherwise, and `hints.parts` the number of sections,
 // or for short rows, by being even, that candidates are collected.
 TopkPlan plan_topk(const RowProblem& problem, const Selection& selection, const DeviceLimits& limits,
                    const PlanHints& hints);

@@ -47,7 +47,7 @@ class TopkPlanner {
 
   // In topk_long_rows.cpp.
   [[nodiscard]] LongRows long_rows() const;
-  [[nodiscard]] int wanted_chunk_bits() const;
+  [[nodiscard]] int wanted_section_bits() const;
   void plan_selection(LongRows& plan) const;
   void plan_sort(LongRows& plan) const;
 

@@ -11,12 +11,12 @@ std::optional<ShortRows> TopkPlanner::short_rows() const {
   plan.held = held_;
   plan.packs = static_cast<int>(ceil_div<int64_t>(width_, kTopkPack));
   plan.k = FastDivisor(k_);
-  plan.team_bits = std::max(bits_to_cover(k_) - bits_to_cover(kTopkPack), 0);
+  plan.list_bits = std::max(bits_to_cover(k_) - bits_to_cover(kTopkPack), 0);
   const int row_bytes = plan.packs * kTopkPack * bytes;
   const int lane_bytes = bytes == 8 ? 448 : bytes == 4 ? 320 : 256;  // fewer lanes merge less, but hide less latency
   const int usual_lane_bits = std::max(bits_to_cover(ceil_div(row_bytes, lane_bytes)),
                                        std::min(bits_to_fill(rows_), bits_to_cover(plan.packs)));
-  plan.lane_bits = std::clamp(hinted_bits(hints_.lanes, usual_lane_bits), plan.team_bits, kWarpBits);
+  plan.lane_bits = std::clamp(hinted_bits(hints_.lanes, usual_lane_bits), plan.list_bits, kWarpBits);
   plan_networks(plan);
   plan.pieces = FastDivisor(
       held_.is_scored ? plan.packs : ceil_div(width_ <= kTopkPack / 2 ? row_bytes / 2 : row_bytes, kVectorBytes));
@@ -31,16 +31,16 @@ std::optional<ShortRows> TopkPlanner::short_rows() const {
   return plan;
 }
 
-// Counts rounds, in which each lane sorts a pack of keys, and halves of one for joining two teams.
+// Counts rounds, in which each lane sorts a pack of keys, and halves of one for joining two lists.
 void TopkPlanner::plan_networks(ShortRows& plan) const {
   const auto rounds = [&](int64_t packs) { return static_cast<double>(ceil_div(packs, int64_t{1} << plan.lane_bits)); };
   if (k_ >= plan.packs) return;
-  const double for_packs = rounds(ceil_div(plan.packs, kTopkPack)) + 0.5 * (plan.lane_bits - plan.team_bits);
+  const double for_packs = rounds(ceil_div(plan.packs, kTopkPack)) + 0.5 * (plan.lane_bits - plan.list_bits);
   const double for_places = rounds(k_);
   // For places in random order, with room for their spread.
   const double expected = -plan.packs * std::log1p(-static_cast<double>(k_) / plan.packs);
   const int candidates = round_up(static_cast<int>(1.5 * expected) + kTopkPack, kTopkPack);
-  const double for_candidates = rounds(candidates / kTopkPack - 1) + for_places / (2 + plan.team_bits);
+  const double for_candidates = rounds(candidates / kTopkPack - 1) + for_places / (2 + plan.list_bits);
   const bool collects = hints_.parts == 0 ? for_candidates < for_places : hints_.parts % 2 == 0;
   plan.picks_packs = for_packs + (collects ? for_candidates : for_places) < rounds(plan.packs);
   if (plan.picks_packs && collects) plan.most_candidates = candidates;

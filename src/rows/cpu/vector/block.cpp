@@ -20,21 +20,21 @@ Block<T>::Block(const RowProblem& problem, const Tiling& tiling, int spare_field
     : BlockRows<T>(problem, tiling), pitch_(padded<T>(tiling.along ? tiling.places : tiling.rows)) {
   const std::int64_t plane_size = padded<T>(pitch_ * (tiling.along ? tiling.rows : tiling.places));
   const bool may_hide = problem[kTarget] || problem.settings.empty_is_zero;
-  Carver::carve([&](Carver& carver) {
-    this->take_memory(carver);
-    unit_gains_ = carver.take<T>(row_pitch_);
-    spare_fields_ = carver.take<T>(spare_fields * row_pitch_);
+  Arena::lay_out([&](Arena& arena) {
+    this->take_memory(arena);
+    unit_gains_ = arena.take<T>(row_pitch_);
+    spare_fields_ = arena.take<T>(spare_fields * row_pitch_);
     for (int slot = 0; slot < kOut; ++slot) {
-      if (problem.operands[slot] || (slot == kMask && may_hide)) planes_[slot] = carver.take<T>(plane_size);
+      if (problem.operands[slot] || (slot == kMask && may_hide)) planes_[slot] = arena.take<T>(plane_size);
     }
     // Some operations are done with a place once they have weighed or emitted it, which saves a plane in the cache.
     if (problem.op == RowOp::softmax || problem.op == RowOp::log_softmax) {
       planes_[kOutPlane] = planes_[kScores];
     } else if (problem[kOut]) {
-      planes_[kOutPlane] = is_backward(problem.op) ? planes_[kFirst] : carver.take<T>(plane_size);
+      planes_[kOutPlane] = is_backward(problem.op) ? planes_[kFirst] : arena.take<T>(plane_size);
     }
-    if (problem[kOut] && problem.settings.softcap != 0) planes_[kSlopePlane] = carver.take<T>(plane_size);
-    planes_[kSparePlane] = carver.take<T>(std::max(plane_size, spare_fields * row_pitch_));
+    if (problem[kOut] && problem.settings.softcap != 0) planes_[kSlopePlane] = arena.take<T>(plane_size);
+    planes_[kSparePlane] = arena.take<T>(std::max(plane_size, spare_fields * row_pitch_));
   });
 }
 

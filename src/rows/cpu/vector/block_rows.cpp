@@ -45,12 +45,12 @@ BlockRows<T>::BlockRows(const RowProblem& problem, const Tiling& tiling)
 }
 
 template <class T>
-void BlockRows<T>::take_memory(Carver& carver) {
-  tile_.inputs = {carver.take<T>(kFieldsOf<ops::RowInputs<T>, T> * row_pitch_), row_pitch_};
-  tile_.target = targets_ = carver.take<T>(row_pitch_);
-  tile_.visible = visible_ = carver.take<int>(row_pitch_);
-  lengths_ = carver.take<T>(row_pitch_);
-  extents_ = carver.take<ops::RowExtent>(tiling_.rows);
+void BlockRows<T>::take_memory(Arena& arena) {
+  tile_.inputs = {arena.take<T>(kFieldsOf<ops::RowInputs<T>, T> * row_pitch_), row_pitch_};
+  tile_.target = targets_ = arena.take<T>(row_pitch_);
+  tile_.visible = visible_ = arena.take<int>(row_pitch_);
+  lengths_ = arena.take<T>(row_pitch_);
+  extents_ = arena.take<ops::RowExtent>(tiling_.rows);
 }
 
 template <class T>

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "rows/cpu/tiling.hpp"
-#include "rows/cpu/vector/carver.hpp"
+#include "rows/cpu/vector/arena.hpp"
 #include "rows/cpu/vector/tile.hpp"
 
 namespace sumexp::host::SUMEXP_TARGET {
@@ -34,7 +34,7 @@ class BlockRows {
     const bool ends_run = tiling_.run_dim == 0 && first_row_ + tile_.rows == problem_.rows[0];
     return ends_run ? problem_[slot].strides[1] - first_row_ * run_stride(slot) : tile_.rows * run_stride(slot);
   }
-  void take_memory(Carver& carver);
+  void take_memory(Arena& arena);
 
   // Sets the tile's places. Returns each row's length within them, if vectors run across rows and some are cut short.
   const T* clip_to_piece(std::int64_t piece);

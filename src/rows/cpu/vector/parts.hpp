@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/layout.hpp"
-#include "rows/cpu/vector/folder.hpp"
+#include "rows/cpu/vector/reducer.hpp"
 #include "runtime/cpu/memory.hpp"
 #include "runtime/cpu/threads.hpp"
 
@@ -58,9 +58,9 @@ class Parts {
     load_patch<T>(saved(block, part), states, nullptr);
   }
 
-  // Leaves the merge of a block's saved states in the folder.
-  void merge(Folder<T>& folder, std::int64_t block) const {
-    folder.merge_parts(count_, [&](std::int64_t part, Plane<T> states) { restore(states, block, part); });
+  // Leaves the merge of a block's saved states in the reducer.
+  void merge(Reducer<T>& reducer, std::int64_t block) const {
+    reducer.merge_parts(count_, [&](std::int64_t part, Plane<T> states) { restore(states, block, part); });
   }
 
  private:

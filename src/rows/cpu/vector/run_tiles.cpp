@@ -13,9 +13,9 @@ constexpr std::int64_t kMostKeptPeaks = 64 << 10;
 
 // The steps of a row operation, for the block that it has moved to.
 template <class T>
-class Runner : public Folder<T> {
+class Runner : public Reducer<T> {
  public:
-  Runner(const RowProblem& problem, const Tiling& tiling) : Folder<T>(problem, tiling), problem_(problem) {}
+  Runner(const RowProblem& problem, const Tiling& tiling) : Reducer<T>(problem, tiling), problem_(problem) {}
 
   // Has the present block, if it can, leave its weights in `out`, and a line here with the peaks of each piece.
   void keep_piece_peaks(Plane<T> peaks) { piece_peaks_ = peaks && this->writes_out_directly() ? peaks : Plane<T>{}; }

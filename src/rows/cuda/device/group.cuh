@@ -10,7 +10,7 @@ namespace sumexp::gpu {
 
 // Adjacent elements that move in one access.
 template <class Stored>
-struct alignas(plan::kGroup * sizeof(Stored) < plan::kChunkBytes ? plan::kGroup * sizeof(Stored) : plan::kChunkBytes)
+struct alignas(plan::kGroup * sizeof(Stored) < plan::kVectorBytes ? plan::kGroup * sizeof(Stored) : plan::kVectorBytes)
     Group {
   Stored values[plan::kGroup];
 

@@ -14,7 +14,7 @@ class HeldPlaces {
   using State = ops::State<Op, T>;
 
   // Hidden places are read too, so that these reads need not wait for the row's length or target.
-  __device__ __forceinline__ HeldPlaces(const GridArguments<T>& arguments, const RowValues<Variant>& row, int lane,
+  __device__ __forceinline__ HeldPlaces(const LaunchArguments<T>& arguments, const RowValues<Variant>& row, int lane,
                                         int places)
       : arguments_(arguments),
         map_(arguments.plan.map),
@@ -91,7 +91,7 @@ class HeldPlaces {
     }
   }
 
-  const GridArguments<T>& arguments_;
+  const LaunchArguments<T>& arguments_;
   const plan::ThreadMap& map_;
   int lane_;
   int places_;

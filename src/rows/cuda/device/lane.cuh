@@ -13,7 +13,7 @@ class Lane {
   using Op = typename Variant::Op;
   using T = typename Variant::T;
   using State = ops::State<Op, T>;
-  using Plan = std::conditional_t<Source::kIsStaged, plan::TilePlan, plan::GridPlan>;
+  using Plan = std::conditional_t<Source::kIsStaged, plan::TilePlan, plan::LaunchPlan>;
 
   __device__ __forceinline__ Lane(const TileArguments<T, Plan>& arguments, const TileRow<Variant>& row,
                                   const Source& source, int lane, plan::Range visible, int target)

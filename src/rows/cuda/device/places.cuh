@@ -20,7 +20,7 @@ __device__ __forceinline__ bool mask_hides(Word word, DType dtype) {
 template <class Variant, bool kIsScored = true, int N, class Plan, class Fetch, class T = typename Variant::T>
 __device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const TileArguments<T, Plan>& arguments,
                                             const ops::Scaling<T>& scaling, Fetch&& fetch) {
-  const plan::GridPlan& plan = arguments.plan;
+  const plan::LaunchPlan& plan = arguments.plan;
   const auto load = [&]<Slot kSlot>(std::integral_constant<Slot, kSlot>, auto&& keep) {
     if constexpr (Variant::may_have(kSlot)) {
       if (!Variant::reads(plan, kSlot)) return;

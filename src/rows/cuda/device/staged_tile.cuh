@@ -84,7 +84,7 @@ class StagedTile {
   }
 
  private:
-  static constexpr bool kLoops = Variant::kKernel == plan::Kernel::looping;
+  static constexpr bool kLoops = Variant::kKernel == plan::KernelKind::looping;
   static constexpr bool kMayClip = !Variant::kIsNarrow && Variant::may_have(kLengths);
 
   [[nodiscard]] __device__ static int thread() { return static_cast<int>(threadIdx.x); }
@@ -96,7 +96,7 @@ class StagedTile {
   // What is moved should then leave the cache first.
   [[nodiscard]] __device__ bool is_last_use() const { return kLoops || plan_.rereads; }
   [[nodiscard]] __device__ bool looks_ahead() const {
-    return !kLoops && plan_.lookahead > 0 && number() >= plan_.first_lookout &&
+    return !kLoops && plan_.lookahead > 0 && number() >= plan_.first_prefetching &&
            number() < plan_.tiles - plan_.lookahead;
   }
 

@@ -9,7 +9,7 @@ namespace sumexp::gpu {
 // Where a row of a tile has its elements in global memory.
 template <class Variant>
 struct RowValues {
-  const plan::GridPlan& plan;
+  const plan::LaunchPlan& plan;
   std::byte* const* origins;
   plan::RowPosition position;
   int parts_on = 0;  // from the origins
@@ -97,7 +97,7 @@ struct TileRow {
   template <class Emit>
   __device__ __forceinline__ void conclude(const State& state, const ops::Constants<T>& constants, bool writes,
                                            int part, Emit&& emit) const {
-    const plan::GridPlan& plan = values.plan;
+    const plan::LaunchPlan& plan = values.plan;
     if (values.has(kStatesOut)) {
       if (writes && (!plan.merges_parts() || part == 0)) *values.template address<State>(kStatesOut) = state;
       return;

@@ -12,14 +12,14 @@ namespace sumexp::gpu {
 // What a kernel knows when it is compiled. With plan::kAnything, the storage types only give the accumulator, and
 // the kernel chooses among dtypes and options by uniform branches, once for each pack of places.
 template <class OpType, class InputType, unsigned kFeatures, class OutputType = InputType,
-          plan::Kernel kKernelKind = plan::Kernel::lanes>
+          plan::KernelKind kKindOfKernel = plan::KernelKind::lanes>
 struct Variant {
   using Op = OpType;
   using Input = InputType;
   using T = std::conditional_t<std::is_same_v<Input, double>, double, float>;
   static constexpr bool kGeneral = kFeatures == plan::kAnything;
-  static constexpr plan::Kernel kKernel = kKernelKind;
-  static constexpr bool kIsNarrow = kKernel == plan::Kernel::narrow;
+  static constexpr plan::KernelKind kKernel = kKindOfKernel;
+  static constexpr bool kIsNarrow = kKernel == plan::KernelKind::narrow;
   // Launch bounds that leave registers for the threads that the planner counts on.
   static constexpr int kResidentThreads = plan::resident_threads(kKernel, sizeof(T));
   static constexpr int kBoundBlocks = kResidentThreads / plan::most_threads(kKernel);
@@ -29,7 +29,7 @@ struct Variant {
   // The same for a row whose mask need not be applied, where that is worth its code.
   static constexpr bool kMayDropMask = kFeatures == plan::kMasked;
   using Maskless =
-      std::conditional_t<kMayDropMask, Variant<OpType, InputType, plan::kSpans, OutputType, kKernelKind>, Variant>;
+      std::conditional_t<kMayDropMask, Variant<OpType, InputType, plan::kSpans, OutputType, kKindOfKernel>, Variant>;
 
   static constexpr bool offers(unsigned feature) { return (kFeatures & feature) == feature; }
 
@@ -56,18 +56,18 @@ struct Variant {
       case kSecondUpstream:
       case kSecondResult: return Op::kResults == 2;
       case kResult: return Op::kResults >= 1;
-      default: return !kIsNarrow && kKernel != plan::Kernel::looping;  // states
+      default: return !kIsNarrow && kKernel != plan::KernelKind::looping;  // states
     }
   }
 
   // Whether a launch that reads places has this input. Those that go with targets are optional in any kernel.
-  __device__ __forceinline__ static bool reads(const plan::GridPlan& plan, Slot slot) {
+  __device__ __forceinline__ static bool reads(const plan::LaunchPlan& plan, Slot slot) {
     return may_have(slot) && (slot == kLead || (!offers(plan::kAnyMasks) && !Op::kHasTarget) || plan.has(slot));
   }
 
   // Calls `visitor(Stored{})` with the type of an operand's elements. A mask's is an unsigned integer.
   template <Slot kSlot, class Visitor>
-  __device__ __forceinline__ static void visit_storage(const plan::GridPlan& plan, Visitor&& visitor) {
+  __device__ __forceinline__ static void visit_storage(const plan::LaunchPlan& plan, Visitor&& visitor) {
     if constexpr (!kGeneral) {
       visitor(std::conditional_t<kSlot == kMask, std::uint8_t, std::conditional_t<kSlot == kOut, OutputType, Input>>{});
     } else if constexpr (kSlot == kMask) {

@@ -35,9 +35,9 @@ class VisibleRanges {
     }
     // A row takes all its lanes to scan a mask of its own, and otherwise one thread.
     const bool scans_rows = scans() && !plan_.shares_mask;
-    const int step = scans_rows ? plan_.map.slots : plan_.map.threads;
+    const int step = scans_rows ? plan_.map.teams : plan_.map.threads;
     SUMEXP_NO_UNROLL
-    for (int row = scans_rows ? plan_.map.slot_of(thread()) : thread(); row < plan_.rows; row += step) {
+    for (int row = scans_rows ? plan_.map.team_of(thread()) : thread(); row < plan_.rows; row += step) {
       const plan::RowPosition position = plan::position_of(plan_, tile_.extents, row);
       const plan::Range range{common.begin, min(common.end, places_kept(position))};
       const int entry = row * plan_.range_stride;

@@ -10,13 +10,13 @@ namespace sumexp::gpu {
 // instructions and barriers lie between the first read and the last write. It also serves launches that only merge.
 template <class Variant, class Op = typename Variant::Op, class T = typename Variant::T>
 __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOperands > 0 ? 1 : 2)
-    direct_kernel(const __grid_constant__ GridArguments<T> arguments) {
+    direct_kernel(const __grid_constant__ LaunchArguments<T> arguments) {
   if (has_nothing_to_do<Op>(arguments)) return;
-  const plan::GridPlan& plan = arguments.plan;
+  const plan::LaunchPlan& plan = arguments.plan;
   const plan::ThreadMap& map = plan.map;
   const int lane = map.lane_of(static_cast<int>(threadIdx.x));
-  const int slot = map.slot_of(static_cast<int>(threadIdx.x));
-  const plan::DirectRow own = plan::locate_directly(plan, static_cast<int>(blockIdx.x), slot);
+  const int team = map.team_of(static_cast<int>(threadIdx.x));
+  const plan::DirectRow own = plan::locate_directly(plan, static_cast<int>(blockIdx.x), team);
   const std::int64_t first_place = std::int64_t{own.part} * plan.extents[plan::kAxis];
   const bool only_merges = plan.parts == plan::Parts::of_states;
   ClusterMailbox& mailbox = open_mailbox<ops::State<Op, T>>(plan);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOper
   held.hide_from(kept, row.target_among(first_place, kept));
   if (plan.rereads) await_previous_kernel();
 
-  const RowMerger<Op, T, true> merger(plan, lane, slot, row.inputs.scaling);
+  const RowMerger<Op, T, true> merger(plan, lane, team, row.inputs.scaling);
   auto state = plan.has(kStatesIn) ? merger.gather(values, plan::states_to_merge(plan, own.places))
                                    : held.fold(row.inputs.scaling);
   merger.across_lanes_and_blocks(state, mailbox);

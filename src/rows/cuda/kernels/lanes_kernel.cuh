@@ -11,18 +11,18 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
     lanes_kernel(const __grid_constant__ TileArguments<T> arguments) {
   const plan::TilePlan& plan = arguments.plan;
   const int lane = plan.map.lane_of(static_cast<int>(threadIdx.x));
-  const int slot = plan.map.slot_of(static_cast<int>(threadIdx.x));
+  const int team = plan.map.team_of(static_cast<int>(threadIdx.x));
   StagedTile<Variant> block(arguments);
   block.run([&](const ops::Constants<T>& constants) {
     // Threads without a row go along, for the sake of the barriers and shuffles.
     SUMEXP_NO_UNROLL
-    for (int first_row = 0; first_row < plan.rows; first_row += plan.map.slots) {
-      const TileRow<Variant> row(block.values_of(first_row + slot), arguments.settings, constants);
+    for (int first_row = 0; first_row < plan.rows; first_row += plan.map.teams) {
+      const TileRow<Variant> row(block.values_of(first_row + team), arguments.settings, constants);
       const int places = block.tile().extents[plan::kAxis];
       const int kept = row.places_kept(block.first_place(), places);
       const StagedRow<Variant> staged = block.staged(row.values.position);
-      const plan::Range visible = block.ranges().of(first_row + slot, kept);
-      const bool is_solid = Variant::kMayDropMask && block.ranges().is_solid(first_row + slot);
+      const plan::Range visible = block.ranges().of(first_row + team, kept);
+      const bool is_solid = Variant::kMayDropMask && block.ranges().is_solid(first_row + team);
       const auto with_share = [&](auto&& use) {
         const int target = row.target_among(block.first_place(), kept);
         if constexpr (Variant::kMayDropMask) {
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
         }
         return use(Lane<Variant, StagedRow<Variant>>(arguments, row, staged, lane, visible, target));
       };
-      const RowMerger<Op, T> merger(plan, lane, slot, row.inputs.scaling);
+      const RowMerger<Op, T> merger(plan, lane, team, row.inputs.scaling);
 
       auto state = row.values.has(kStatesIn) ? merger.gather(row.values, plan::states_to_merge(plan, places))
                                              : with_share([](auto share) { return share.fold(); });

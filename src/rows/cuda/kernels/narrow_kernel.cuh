@@ -24,7 +24,7 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
   const int count = kSure == N ? N : width;
   __builtin_assume(count >= kSure);
   SUMEXP_NO_UNROLL
-  for (int index = plan.map.slot_of(static_cast<int>(threadIdx.x)); index < plan.rows; index += plan.map.threads) {
+  for (int index = plan.map.team_of(static_cast<int>(threadIdx.x)); index < plan.rows; index += plan.map.threads) {
     const StagedValues<Variant> values = block.values_of(index);
     if (!values.position.exists) continue;
     const TileRow<Variant> row(values, arguments.settings, constants);

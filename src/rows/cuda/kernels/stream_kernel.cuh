@@ -22,11 +22,11 @@ struct StreamedRow {
 // Tall columns with nothing to emit. Staging them would cost more instructions than their bytes leave time for.
 template <class Variant, class Op = typename Variant::Op, class T = typename Variant::T>
 __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
-    stream_kernel(const __grid_constant__ GridArguments<T> arguments) {
-  const plan::GridPlan& plan = arguments.plan;
+    stream_kernel(const __grid_constant__ LaunchArguments<T> arguments) {
+  const plan::LaunchPlan& plan = arguments.plan;
   const int lane = plan.map.lane_of(static_cast<int>(threadIdx.x));
-  const int slot = plan.map.slot_of(static_cast<int>(threadIdx.x));
-  const plan::DirectRow own = plan::locate_directly(plan, static_cast<int>(blockIdx.x), slot);
+  const int team = plan.map.team_of(static_cast<int>(threadIdx.x));
+  const plan::DirectRow own = plan::locate_directly(plan, static_cast<int>(blockIdx.x), team);
   const std::int64_t first_place = std::int64_t{own.part} * plan.extents[plan::kAxis];
   ClusterMailbox& mailbox = open_mailbox<ops::State<Op, T>>(plan);
   await_previous_kernel();
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
   auto state =
       Lane<Variant, StreamedRow<Variant>>(arguments, row, source, lane, {0, kept}, row.target_among(first_place, kept))
           .fold();
-  RowMerger<Op, T>(plan, lane, slot, row.inputs.scaling).across_lanes_and_blocks(state, mailbox);
+  RowMerger<Op, T>(plan, lane, team, row.inputs.scaling).across_lanes_and_blocks(state, mailbox);
   if (own.position.exists) row.conclude(state, constants, lane == 0, own.part, [](const auto& /*finished*/) {});
 }
 

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "rows/cpu/vector/entry_points.hpp"
-#include "rows/cpu/vector/folder.hpp"
+#include "rows/cpu/vector/reducer.hpp"
 #include "rows/cpu/vector/strip.hpp"
 #include "runtime/cpu/threads.hpp"
 #include "select/rank.hpp"
@@ -129,21 +129,21 @@ template <class T>
 void select_blocks(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
   const auto k = static_cast<int>(selection.k);
   parallel_for(tiling.blocks, 2 * tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
-    Folder<T> folder(problem, tiling, 2 * k);
-    const Tile<T>& tile = folder.tile();
-    const SortedLists<T> lists(folder.own_fields(), k);
+    Reducer<T> reducer(problem, tiling, 2 * k);
+    const Tile<T>& tile = reducer.tile();
+    const SortedLists<T> lists(reducer.own_fields(), k);
     const std::int64_t index_stride = problem[kSecondResult].axis_stride;
     for (std::int64_t block = begin; block < end; ++block) {
-      folder.move_to(block);
+      reducer.move_to(block);
       lists.clear(tile.rows);
-      folder.merge_parts(tiling.pieces, [&](std::int64_t piece, Plane<T> states) {
-        folder.load_piece(piece);
-        folder.kernels.fold(tile, states);
+      reducer.merge_parts(tiling.pieces, [&](std::int64_t piece, Plane<T> states) {
+        reducer.load_piece(piece);
+        reducer.kernels.fold(tile, states);
         lists.insert(tile, piece * tiling.places);
       });
-      folder.store_fields(kResult, k, lists.finish(tile, folder.states(), selection));
+      reducer.store_fields(kResult, k, lists.finish(tile, reducer.states(), selection));
       for (int row = 0; row < tile.rows; ++row) {
-        auto* indices = static_cast<std::int64_t*>(problem[kSecondResult].data) + folder.offset(kSecondResult, row);
+        auto* indices = static_cast<std::int64_t*>(problem[kSecondResult].data) + reducer.offset(kSecondResult, row);
         for (int entry = 0; entry < k; ++entry) indices[entry * index_stride] = lists.index_at(entry, row);
       }
     }

@@ -10,11 +10,11 @@ namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
 template <class T>
-void write_row(const RowProblem& problem, const Selection& selection, const Folder<T>& folder, int row,
+void write_row(const RowProblem& problem, const Selection& selection, const Reducer<T>& reducer, int row,
                const std::vector<Candidate<T>>& best) {
-  const Tile<T>& tile = folder.tile();
+  const Tile<T>& tile = reducer.tile();
   const auto inputs = gather_fields<ops::RowInputs<T>, T>([&](int i) { return tile.inputs.line(i)[row]; });
-  auto state = gather_fields<ops::State<ops::LogSoftmax, T>, T>([&](int i) { return folder.states().line(i)[row]; });
+  auto state = gather_fields<ops::State<ops::LogSoftmax, T>, T>([&](int i) { return reducer.states().line(i)[row]; });
   if (selection.renormalize) {
     // From the smallest up, and wider than T, since k may be large.
     long double sums[ops::SplitTotal::kSums] = {};
@@ -30,20 +30,20 @@ void write_row(const RowProblem& problem, const Selection& selection, const Fold
   const RowOperand& values = problem[kResult];
   const RowOperand& indices = problem[kSecondResult];
   for (std::int64_t i = 0; i < selection.k; ++i) {
-    store_floating(values.data, values.dtype, folder.offset(kResult, row) + i * values.axis_stride,
+    store_floating(values.data, values.dtype, reducer.offset(kResult, row) + i * values.axis_stride,
                    ops::topk_value(best[i].place(), state, inputs, *tile.constants, selection.log));
-    static_cast<std::int64_t*>(indices.data)[folder.offset(kSecondResult, row) + i * indices.axis_stride] =
+    static_cast<std::int64_t*>(indices.data)[reducer.offset(kSecondResult, row) + i * indices.axis_stride] =
         best[i].index;
   }
 }
 
-// Folds some pieces of the folder's block, and offers them to a list for each row.
+// Folds some pieces of the reducer's block, and offers them to a list for each row.
 template <class T>
-void scan(Folder<T>& folder, std::int64_t begin, std::int64_t end, const Tiling& tiling, Shortlist<T>* lists) {
-  const Tile<T>& tile = folder.tile();
-  folder.merge_parts(end - begin, [&](std::int64_t index, Plane<T> states) {
-    folder.load_piece(begin + index);
-    folder.kernels.fold(tile, states);
+void scan(Reducer<T>& reducer, std::int64_t begin, std::int64_t end, const Tiling& tiling, Shortlist<T>* lists) {
+  const Tile<T>& tile = reducer.tile();
+  reducer.merge_parts(end - begin, [&](std::int64_t index, Plane<T> states) {
+    reducer.load_piece(begin + index);
+    reducer.kernels.fold(tile, states);
     for (int row = 0; row < tile.rows; ++row) lists[row].offer(tile, row, (begin + index) * tiling.places);
   });
 }
@@ -51,13 +51,13 @@ void scan(Folder<T>& folder, std::int64_t begin, std::int64_t end, const Tiling&
 template <class T>
 void select_in_whole_rows(const RowProblem& problem, const Tiling& tiling, const Selection& selection) {
   parallel_for(tiling.blocks, tiling.tile_bytes * tiling.pieces, [&](std::int64_t begin, std::int64_t end) {
-    Folder<T> folder(problem, tiling);
+    Reducer<T> reducer(problem, tiling);
     std::vector<Shortlist<T>> lists(tiling.rows, Shortlist<T>(selection.k));
     for (std::int64_t block = begin; block < end; ++block) {
-      folder.move_to(block);
-      scan(folder, 0, tiling.pieces, tiling, lists.data());
-      for (int row = 0; row < folder.tile().rows; ++row) {
-        write_row(problem, selection, folder, row, lists[row].sorted());
+      reducer.move_to(block);
+      scan(reducer, 0, tiling.pieces, tiling, lists.data());
+      for (int row = 0; row < reducer.tile().rows; ++row) {
+        write_row(problem, selection, reducer, row, lists[row].sorted());
         lists[row].clear();
       }
     }
@@ -74,19 +74,19 @@ void select_in_parts(const RowProblem& problem, const Tiling& tiling, const Sele
   const auto lists_of = [&](std::int64_t block, std::int64_t part) {
     return &lists[((block - first_block) * parts.count() + part) * tiling.rows];
   };
-  parts.for_each([&] { return Folder<T>(problem, tiling); },
-                 [&](Folder<T>& folder, const Part& part) {
-                   scan(folder, part.begin, part.end, tiling, lists_of(part.block, part.index));
-                   parts.save(folder.states(), part.block, part.index);
+  parts.for_each([&] { return Reducer<T>(problem, tiling); },
+                 [&](Reducer<T>& reducer, const Part& part) {
+                   scan(reducer, part.begin, part.end, tiling, lists_of(part.block, part.index));
+                   parts.save(reducer.states(), part.block, part.index);
                  });
-  Folder<T> folder(problem, tiling);
+  Reducer<T> reducer(problem, tiling);
   for (std::int64_t block = first_block; block < first_block + blocks; ++block) {
-    folder.move_to(block);
-    parts.merge(folder, block);
-    for (int row = 0; row < folder.tile().rows; ++row) {
+    reducer.move_to(block);
+    parts.merge(reducer, block);
+    for (int row = 0; row < reducer.tile().rows; ++row) {
       Shortlist<T>& list = lists_of(block, 0)[row];
       for (std::int64_t part = 1; part < parts.count(); ++part) list.join(lists_of(block, part)[row]);
-      write_row(problem, selection, folder, row, list.sorted());
+      write_row(problem, selection, reducer, row, list.sorted());
     }
   }
 }

@@ -15,16 +15,16 @@ constexpr std::int64_t padded(std::int64_t count) {
 }
 
 // Cuts arrays from the thread's scratch memory.
-class Carver {
+class Arena {
  public:
-  // Calls `cut(carver)` twice: to learn the size, and to hand out the memory.
+  // Calls `cut(arena)` twice: to learn the size, and to hand out the memory.
   template <class Cut>
-  static void carve(Cut cut) {
-    Carver carver;
-    cut(carver);
-    carver.memory_ = thread_scratch(carver.used_);
-    carver.used_ = 0;
-    cut(carver);
+  static void lay_out(Cut cut) {
+    Arena arena;
+    cut(arena);
+    arena.memory_ = thread_scratch(arena.used_);
+    arena.used_ = 0;
+    cut(arena);
   }
 
   template <class T>

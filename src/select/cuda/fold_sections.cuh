@@ -1,14 +1,14 @@
 #pragma once
 
 #include "runtime/cuda/dependent_launch.cuh"
-#include "select/cuda/chunks.cuh"
+#include "select/cuda/sections.cuh"
 
 namespace sumexp::gpu {
 
-// The record of a lane's share of N << lane_bits places, which start at `offset` in the chunk that starts at `start`.
+// The record of a lane's share of N << lane_bits places, which start at `offset` in the section that starts at `start`.
 template <int N, class Holding, class T = typename Holding::T>
-__device__ __forceinline__ ChunkRecord<T> fold_share(const ChunkedRow<Holding>& row, std::int64_t start, int offset,
-                                                     int lane) {
+__device__ __forceinline__ SectionRecord<T> fold_share(const SectionedRow<Holding>& row, std::int64_t start, int offset,
+                                                       int lane) {
   constexpr int kVectorPlaces = sizeof(uint4) / sizeof(typename Holding::Held);
   const int lane_bits = row.plan.lane_bits;
   const std::int64_t first = start + offset;
@@ -47,16 +47,16 @@ __device__ __forceinline__ ChunkRecord<T> fold_share(const ChunkedRow<Holding>& 
 }
 
 template <class T>
-__device__ __forceinline__ ChunkRecord<T> join_records(const ChunkRecord<T>& a, const ChunkRecord<T>& b,
-                                                       const ops::Scaling<T>& scaling) {
-  const ChunkRecord<T> high = b.best > a.best ? b : a;
-  const ChunkRecord<T> low = b.best > a.best ? a : b;
+__device__ __forceinline__ SectionRecord<T> join_records(const SectionRecord<T>& a, const SectionRecord<T>& b,
+                                                         const ops::Scaling<T>& scaling) {
+  const SectionRecord<T> high = b.best > a.best ? b : a;
+  const SectionRecord<T> low = b.best > a.best ? a : b;
   return {high.best, max(high.second, low.best), high.rest + low.total_under(high.best, scaling), high.best_place};
 }
 
-// Returns true in one of a chunk's lanes, which is left with the record of them all.
+// Returns true in one of a section's lanes, which is left with the record of them all.
 template <class T>
-__device__ __forceinline__ bool join_lane_records(ChunkRecord<T>& record, int lane_bits,
+__device__ __forceinline__ bool join_lane_records(SectionRecord<T>& record, int lane_bits,
                                                   const ops::Scaling<T>& scaling) {
   if (lane_bits == 0) return true;
   const auto higher = [](ops::Rank<T> a, ops::Rank<T> b) { return max(a, b); };
@@ -72,54 +72,54 @@ __device__ __forceinline__ bool join_lane_records(ChunkRecord<T>& record, int la
 
 template <class Holding, class T = typename Holding::T>
 __global__ void __launch_bounds__(plan::kFoldThreads, sizeof(T) == 4 ? 8 : 6)
-    fold_chunks_kernel(const __grid_constant__ LongArguments<T> arguments) {
+    fold_sections_kernel(const __grid_constant__ LongArguments<T> arguments) {
   constexpr int kPlaces = plan::fold_places(sizeof(typename Holding::Held), Holding::kScored);
   const plan::LongRows& plan = arguments.plan;
   const plan::TopkRows& rows = arguments.topk.rows;
   const int lane = static_cast<int>(threadIdx.x) & ((1 << plan.lane_bits) - 1);
   const int item =
       static_cast<int>(blockIdx.x * (plan::kFoldThreads >> plan.lane_bits) + (threadIdx.x >> plan.lane_bits));
-  const int last_item = rows.count * plan.chunks.divisor() - 1;
+  const int last_item = rows.count * plan.sections.divisor() - 1;
   const auto [rest, neighbour] = plan.neighbours.divide(min(item, last_item));
-  const auto [group, chunk] = plan.chunks.divide(rest);
+  const auto [group, section] = plan.sections.divide(rest);
   const int row_number = group * plan.neighbours.divisor() + neighbour;
   if (static_cast<int>(blockIdx.x) < plan.prefetch.early_blocks)
     prefetch_share(plan.prefetch, static_cast<int>(blockIdx.x));
   await_previous_kernel();
 
-  const ChunkedRow<Holding> row(arguments, row_number);
-  const std::int64_t first = row.first_of(chunk);
-  ChunkRecord<T> record{};
+  const SectionedRow<Holding> row(arguments, row_number);
+  const std::int64_t first = row.first_of(section);
+  SectionRecord<T> record{};
   SUMEXP_NO_UNROLL
-  for (int offset = 0; offset < 1 << plan.chunk_bits; offset += kPlaces << plan.lane_bits) {
-    const ChunkRecord<T> share = fold_share<kPlaces>(row, first, offset, lane);
+  for (int offset = 0; offset < 1 << plan.section_bits; offset += kPlaces << plan.lane_bits) {
+    const SectionRecord<T> share = fold_share<kPlaces>(row, first, offset, lane);
     record = offset == 0 ? share : join_records(record, share, row.places.scaling);
   }
   if (!join_lane_records(record, plan.lane_bits, row.places.scaling) || item > last_item) return;
   // Places past the row's length are held as -inf, which ranks above a hidden place.
   if (max(first, std::int64_t{0}) >= row.places.length) record.best = 0;
-  row.records[chunk] = record;
+  row.records[section] = record;
 }
 
 inline constexpr int kJoinedBits = 8;
 
 template <class T>
 struct JoinArguments {
-  ChunkRecord<T>* joined;
+  SectionRecord<T>* joined;
   plan::FastDivisor count;  // a row
   LongArguments<T> rows;
 };
 
 // Each block, of one warp, joins 2^kJoinedBits successive records.
 template <class T>
-__global__ void join_chunks_kernel(const __grid_constant__ JoinArguments<T> arguments) {
+__global__ void join_sections_kernel(const __grid_constant__ JoinArguments<T> arguments) {
   const auto [row_number, group] = arguments.count.divide(static_cast<int>(blockIdx.x));
   await_previous_kernel();
   const ScoredRow<T> row(arguments.rows, row_number);
-  ChunkRecord<T> record{0, 0, -1, 0};
-  const int end = min((group + 1) << kJoinedBits, row.plan.chunks.divisor());
-  for (int chunk = (group << kJoinedBits) + static_cast<int>(threadIdx.x); chunk < end; chunk += 32) {
-    record = join_records(record, row.records[chunk], row.places.scaling);
+  SectionRecord<T> record{0, 0, -1, 0};
+  const int end = min((group + 1) << kJoinedBits, row.plan.sections.divisor());
+  for (int section = (group << kJoinedBits) + static_cast<int>(threadIdx.x); section < end; section += 32) {
+    record = join_records(record, row.records[section], row.places.scaling);
   }
   if (join_lane_records(record, 5, row.places.scaling)) arguments.joined[blockIdx.x] = record;
 }

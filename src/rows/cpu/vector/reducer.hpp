@@ -10,9 +10,9 @@ namespace sumexp::host::SUMEXP_TARGET {
 
 // A Block with an operation's kernels, and room for its rows' states.
 template <class T>
-class Folder : public Block<T> {
+class Reducer : public Block<T> {
  public:
-  Folder(const RowProblem& problem, const Tiling& tiling, int own_fields = kMostRowFields)
+  Reducer(const RowProblem& problem, const Tiling& tiling, int own_fields = kMostRowFields)
       : Block<T>(problem, tiling, own_fields + kMostStateFields * levels_for(problem, tiling)),
         kernels(kernels_for<T>(problem.op, tiling)),
         own_fields_(own_fields) {}
