@@ -25,7 +25,9 @@ class Case:
     dtype: str
     axis: int = -1
     view: str = ""  # "permute:0,2,1", or "trim:AXIS,LENGTH"
-    mask: str = ""  # padding, random, causal, lengths or bias
+    mask: str = ""  # padding, random, causal, lengths, bias or window
+    window: int = 0  # keys that a query sees, up to its own
+    sink: bool = False  # one for each head
     other: list[int] | None = None  # shape of the second operand
     k: int = 0
     scale: float = 1.0  # multiplies the loss before its backward pass
@@ -193,5 +195,26 @@ def _masked(case: Case, logits: Callable[[], torch.Tensor], device: str) -> Work
                 lambda x: hide(x, below(torch.arange(keys - queries + 1, keys + 1, device=device))),
                 lambda sx, x, **out: sx.softmax(x, temperature=TEMPERATURE, causal=True, **out),
                 lambda t: (2 - queries / keys / 2) * t[0].nbytes,
+            )
+        case "window":
+
+            def windowed(x: torch.Tensor, sink: torch.Tensor | None = None) -> torch.Tensor:
+                ends = torch.arange(keys - queries + 1, keys + 1, device=device)
+                keep = below(ends) & ~below(ends - case.window)
+                if sink is None:
+                    return hide(x, keep)
+                scores = (x / TEMPERATURE).masked_fill(~keep, -math.inf)
+                column = sink.to(x.dtype)[..., None].expand(batch, heads, queries, 1)
+                return torch.softmax(torch.cat([scores, column], -1), -1)[..., :-1]
+
+            def product(sx: Any, x: torch.Tensor, sink: torch.Tensor | None = None, **out: Any) -> Any:
+                return sx.softmax(x, temperature=TEMPERATURE, window=(case.window - 1, 0), sink=sink, **out)
+
+            visible = sum(min(end, case.window) for end in range(keys - queries + 1, keys + 1)) / (queries * keys)
+            return Workload(
+                lambda: (logits(), torch.randn(1, heads, 1, device=device)) if case.sink else (logits(),),
+                windowed,
+                product,
+                lambda t: (1 + visible) * t[0].nbytes,
             )
     raise ValueError(f"{case.name}: unknown mask {case.mask!r}")

@@ -31,6 +31,8 @@ struct PlanHints {
   int blocks = 0;         // that take the tiles of a cross-entropy's gradient in turn
   bool portable = false;  // as on chips before sm_90: no bulk copies, clusters or dependent launches
   bool as_large = false;  // as if the problem filled the GPU
+
+  bool operator==(const PlanHints&) const = default;
 };
 
 // How a call runs. A cudaStream_t converts to it.

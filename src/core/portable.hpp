@@ -7,10 +7,13 @@
 #else
 #define SUMEXP_INLINE [[gnu::always_inline]] inline
 #endif
+#define SUMEXP_INLINE_LAMBDA __attribute__((always_inline))
 
-// Keeps a kernel's outer and rarely long loops from being unrolled.
+// A kernel unrolls its loops over registers, and not its outer and rarely long ones.
 #ifdef __CUDA_ARCH__
+#define SUMEXP_UNROLL _Pragma("unroll")
 #define SUMEXP_NO_UNROLL _Pragma("unroll 1")
 #else
+#define SUMEXP_UNROLL
 #define SUMEXP_NO_UNROLL
 #endif

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "core/buffer.hpp"
 #include "sumexp/dims.hpp"
@@ -17,6 +18,7 @@ enum class RowOp : std::uint8_t {
   logsumexp,
   cross_entropy,
   soft_cross_entropy,
+  masked_soft_cross_entropy,
   token_entropy,
   kl_divergence,
   sum,
@@ -35,9 +37,9 @@ enum Slot : std::uint8_t {
   kTemperature,
   kSink,
   kLengths,
-  kQuery,  // has strides but no memory: a row's offset is its query index under a window
   kTarget,
   kUpstream,
+  kQuery,  // has strides but no memory: a row's offset is its query index under a window
   kSecondUpstream,
   kResult,
   kSecondResult,
@@ -47,10 +49,14 @@ enum Slot : std::uint8_t {
 };
 inline constexpr int kPlaceSlots = kOut + 1;
 inline constexpr int kSlots = kStatesOut + 1;
+template <Slot kSlot>
+using SlotTag = std::integral_constant<Slot, kSlot>;
 
 // What is the same for all rows.
 struct RowSettings {
   bool operator==(const RowSettings&) const = default;
+  // Whether x goes through more than a factor on its way to a score. Only the general kernels do that.
+  [[nodiscard]] bool transforms_x() const { return softcap != 0; }
 
   double sign = 1;  // -1 for softmin
   double temperature = 1;
@@ -98,6 +104,9 @@ struct RowProblem {
   RowSettings settings;
 
   [[nodiscard]] const RowOperand& operator[](Slot slot) const { return operands[slot]; }
+  [[nodiscard]] bool has(Slot slot) const { return slot == kQuery ? settings.windowed : bool(operands[slot]); }
+  // Whether some row may be visible only in part, before any mask.
+  [[nodiscard]] bool has_spans() const { return has(kLengths) || has(kQuery) || settings.length < width; }
   // The operand whose layout the traversal follows.
   [[nodiscard]] const RowOperand& lead() const { return operands[kScores] ? operands[kScores] : operands[kFirst]; }
 };

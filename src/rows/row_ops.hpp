@@ -21,6 +21,7 @@ SUMEXP_INLINE decltype(auto) visit(RowOp op, Visitor&& visitor) {
     case RowOp::logsumexp: return visitor(LogSumExp{});
     case RowOp::cross_entropy: return visitor(CrossEntropy{});
     case RowOp::soft_cross_entropy: return visitor(SoftCrossEntropy{});
+    case RowOp::masked_soft_cross_entropy: return visitor(MaskedSoftCrossEntropy{});
     case RowOp::token_entropy: return visitor(TokenEntropy{});
     case RowOp::kl_divergence: return visitor(KlDivergence{});
     default: return visitor(Sum{});

@@ -12,7 +12,7 @@
 //
 // An operation that emits a gradient gives zeros where the upstream gradient is zero, whatever the row holds.
 //
-// A strategy may take a whole row's peaks and then fold, or raise them as it goes. To stay accurate it folds at most
+// A kernel may take a whole row's peaks and then fold, or raise them as it goes. To stay accurate it folds at most
 // a few dozen places into one running sum, and adds such sums pairwise.
 namespace sumexp::ops {
 
@@ -20,14 +20,23 @@ namespace sumexp::ops {
 struct RowOpDefaults {
   static constexpr int kPeaks = 1;
   static constexpr int kResults = 0;
-  static constexpr int kOperands = 0;         // 1 if it reads kFirst, 2 if kSecond too
-  static constexpr bool kHasTarget = false;   // reads Place::is_target
-  static constexpr bool kPicks = false;       // the strategy calls `pick` once, and `fold` does not read is_target
-  static constexpr bool kHasMasks = false;    // may come with kBias, kMask, kLengths or kQuery
-  static constexpr bool kHasUpstream = true;  // may come with kUpstream, kSecondUpstream or a divisor
+
+  static constexpr int kOperands = 0;              // 1 if it reads kFirst, 2 if kSecond too
+  static constexpr bool kHasTarget = false;        // reads Place::is_target
+  static constexpr bool kPicks = false;            // the kernel calls `pick` once, and `fold` does not read is_target
+  static constexpr bool kHasMask = true;           // may come with kMask
+  static constexpr bool kIsSoftmaxFamily = false;  // may come with kBias, kSink, kLengths or kQuery
+  static constexpr bool kHasUpstream = true;       // may come with kUpstream, kSecondUpstream or a divisor
   static constexpr bool kEmits = true;
   static constexpr bool kEmitsWeight = true;  // `emit` reads Place::weight, which may be worth keeping from the fold
   static constexpr double kHiddenValue = 0;   // what a hidden place emits
+};
+
+// Softmax, log_softmax and their gradients. Their one result is optional, and serves the gradient of a sink.
+struct EmittingOp : RowOpDefaults {
+  static constexpr int kResults = 1;
+  static constexpr bool kIsSoftmaxFamily = true;
+  static constexpr bool kHasUpstream = false;
 };
 
 // Peaks stay finite, so that no gap is inf - inf: a row of -inf sums to 0, and one with +inf to +inf.
@@ -97,6 +106,12 @@ SUMEXP_INLINE void weigh(Place<V>& place, const State<Op, V>& state, const Scali
 template <class Op, class V>
 SUMEXP_INLINE void pick(State<Op, V>& state, V key) {
   state.sums()[Op::kSums - 1] = key;
+}
+
+// How far the picked key lies below the peak. A bad target makes it NaN, even where every place is hidden.
+template <class Op, class V>
+SUMEXP_INLINE V picked_gap(const State<Op, V>& state, const Scaling<V>& scaling) {
+  return fma(scaling.gain, constant<V>(0), state.sums()[Op::kSums - 1] - state.peaks()[0]);
 }
 
 template <class Op, class Row, class V>

@@ -45,21 +45,60 @@ struct SplitTotal {
   SUMEXP_INLINE static V others(const V* sums) {
     return (sums[0] - constant<V>(1)) + sums[1];
   }
-
-  template <class V>
-  SUMEXP_INLINE static V log(const V* sums) {
-    return log1p(others(sums));
-  }
-
-  // What turns gaps into log-probabilities.
-  template <class V>
-  SUMEXP_INLINE static V normalizing_log(const V* sums, const Constants<V>& constants) {
-    return select(total(sums) == constant<V>(0), constants.empty_value, finite_or_nan(log(sums)));
-  }
 };
 
+// A vector's mask has its own.
+SUMEXP_INLINE bool all_lanes(bool condition) { return condition; }
+
+// What operations need of a row's total, once any sink has joined it. They pay only for the fields they
+// use.
+template <class V>
+struct Normalizer {
+  V inverse;  // turns weights into probabilities
+  V log;      // turns gaps into log-probabilities
+  V logsumexp;
+  V sink_probability;
+};
+
+// `total` is that of the weights under `peak`, and `others` the same without one place at the peak. The peak stays
+// where it is, so that weights from the fold still hold. A sink of -inf gives the same bits on either path.
+template <class V>
+SUMEXP_INLINE Normalizer<V> normalizer_with_sink(V peak, V total, V others, const RowInputs<V>& inputs,
+                                                 const Constants<V>& constants) {
+  const V zero = constant<V>(0);
+  const V one = constant<V>(1);
+  const V infinity = constant<V>(kInfinity);
+  const auto from = [&](V sum, V log) SUMEXP_INLINE_LAMBDA {
+    return Normalizer<V>{inverse_total(sum, constants), select(sum == zero, constants.empty_value, finite_or_nan(log)),
+                         fma(peak, inputs.scaling.scale, log), zero};
+  };
+  if (all_lanes(inputs.sink == -infinity)) return from(total, log1p(others));
+
+  // Whichever of the sink and the peak is higher weighs 1, so that nothing overflows.
+  const V finite_lead = select(total == zero, infinity, fma(-peak, inputs.scaling.scale, inputs.sink));
+  const V lead = select(abs(inputs.sink) < infinity, finite_lead, inputs.sink);
+  const Mask<V> leads = lead > zero && total < infinity;
+  const V lower = exp2(-abs(lead) * constant<V>(kLog2E));
+  const V log = log1p(select(leads, total * lower, others + lower));
+  const Normalizer<V> joined = from(select(leads, fma(total, lower, one), total + lower), log);
+
+  return {select(leads, joined.inverse * lower, joined.inverse), select(leads, joined.log + lead, joined.log),
+          select(leads, inputs.sink + log, joined.logsumexp),
+          select(inputs.sink == -infinity, zero, select(leads, one, lower) * joined.inverse)};
+}
+
+// For a state whose first sums are a SplitTotal.
+template <class Op, class V>
+SUMEXP_INLINE Normalizer<V> normalizer_of(const State<Op, V>& state, RowInputs<V> inputs,
+                                          const Constants<V>& constants) {
+  if constexpr (!Op::kIsSoftmaxFamily) inputs.sink = constant<V>(-kInfinity);
+  return normalizer_with_sink(state.peaks()[0], SplitTotal::total(state.sums()), SplitTotal::others(state.sums()),
+                              inputs, constants);
+}
+
 // The base of operations whose first sums are a SplitTotal.
-struct LogTotalOp : RowOpDefaults {
+template <class Base = RowOpDefaults>
+struct LogTotalOp : Base {
   static constexpr int kSums = SplitTotal::kSums;
 
   template <class V>

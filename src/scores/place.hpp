@@ -4,14 +4,13 @@
 
 namespace sumexp::ops {
 
-// One place of a row. A strategy loads the operands, then applies cap, score, hide and weigh in that order,
-// each only if the problem calls for it.
+// One place of a row. A kernel loads its operands, scores it and weighs it.
 template <class V>
 struct Place {
   V key = constant<V>(0);  // kScores
   V first = constant<V>(0);
   V second = constant<V>(1);
-  V cap_slope = constant<V>(1);
+  V cap_slope = constant<V>(1);  // in the input that gets the gradient
   Mask<V> hidden = constant<V>(1) < constant<V>(0);
   Mask<V> is_target = hidden;
 
@@ -20,33 +19,63 @@ struct Place {
   V weight[2] = {key, key};
 };
 
-// Infinities bypass the cap, so that a banned token stays banned. So does NaN, which keeps the slope finite.
+// Returns the slope. Infinities bypass the cap, so that a banned token stays banned. So does NaN, which keeps the slope
+// finite.
 template <class V>
-SUMEXP_INLINE void cap(Place<V>& place, const Constants<V>& constants) {
-  const V squashed = tanh(place.key * constants.inverse_softcap);
-  const Mask<V> bypasses = !(abs(place.key) < constant<V>(kInfinity));
-  place.cap_slope = select(bypasses, constant<V>(1), fma(-squashed, squashed, constant<V>(1)));
-  place.key = select(bypasses, place.key, squashed * constants.softcap);
+SUMEXP_INLINE V cap(V& x, const Constants<V>& constants) {
+  const V squashed = tanh(x * constants.inverse_softcap);
+  const Mask<V> bypasses = !(abs(x) < constant<V>(kInfinity));
+  x = select(bypasses, x, squashed * constants.softcap);
+  return select(bypasses, constant<V>(1), fma(-squashed, squashed, constant<V>(1)));
 }
 
-// For a problem without a bias. An operation with two peaks has a second row of scores in kFirst.
-template <class Op, class V>
-SUMEXP_INLINE void score(Place<V>& place, const Scaling<V>& scaling) {
+// Here and below, an operation with two peaks has a second row of scores in kFirst, which is treated alike.
+template <int kPeaks = 1, class V>
+SUMEXP_INLINE void apply_gain(Place<V>& place, const Scaling<V>& scaling) {
   place.key = place.key * scaling.gain;
-  if constexpr (Op::kPeaks == 2) place.first = place.first * scaling.gain;
+  if constexpr (kPeaks == 2) place.first = place.first * scaling.gain;
 }
 
-template <class V>
+template <int kPeaks = 1, class V>
 SUMEXP_INLINE void hide(Place<V>& place, Mask<V> hidden) {
   place.hidden = place.hidden || hidden;
   place.key = select(hidden, constant<V>(-kInfinity), place.key);
+  if constexpr (kPeaks == 2) place.first = select(hidden, constant<V>(-kInfinity), place.first);
 }
 
-// Replaces `score` for a problem with a bias.
-template <class V>
-SUMEXP_INLINE void score_with_bias(Place<V>& place, const Scaling<V>& scaling, V bias) {
-  place.key = fma(place.key, scaling.gain, bias);
-  hide(place, bias == constant<V>(-kInfinity));
+// Which steps `score` takes. A kernel that knows them when it is compiled has no code for the others.
+struct ScoreSteps {
+  bool transform;  // RowSettings::transforms_x
+  bool bias;
+  bool mask;
+};
+
+// Turns loaded places into keys, for every operation and back end: cap, temperature, bias, then mask.
+// `read(SlotTag<slot>{}, take)` calls `take(place, value)` for each place, with its bias or whether the mask hides it.
+template <int kPeaks, class V, int N, class Read>
+SUMEXP_INLINE void score(Place<V> (&places)[N], ScoreSteps steps, const Scaling<V>& scaling,
+                         const Constants<V>& constants, Read&& read) {
+  if (steps.transform) {
+    SUMEXP_UNROLL
+    for (Place<V>& place : places) {
+      place.cap_slope = cap(place.key, constants);
+      if constexpr (kPeaks == 2) {
+        const V slope = cap(place.first, constants);
+        place.cap_slope = select(constants.gradient_of_first == constant<V>(1), slope, place.cap_slope);
+      }
+    }
+  }
+  if (steps.bias) {
+    read(SlotTag<kBias>{}, [&](Place<V>& place, V bias) SUMEXP_INLINE_LAMBDA {
+      place.key = fma(place.key, scaling.gain, bias);
+      hide(place, bias == constant<V>(-kInfinity));
+    });
+  } else {
+    SUMEXP_UNROLL
+    for (Place<V>& place : places) apply_gain<kPeaks>(place, scaling);
+  }
+  if (steps.mask)
+    read(SlotTag<kMask>{}, [](Place<V>& place, Mask<V> hidden) SUMEXP_INLINE_LAMBDA { hide<kPeaks>(place, hidden); });
 }
 
 template <class V>

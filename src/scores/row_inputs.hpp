@@ -40,9 +40,11 @@ struct Constants {
   V sign;
   V softcap;
   V inverse_softcap;
+  V sink;         // unless each row has one
   V empty_value;  // 0 or NaN: the probabilities of a row with nothing to sum
   V target_share;
   V smoothing_share;  // of each class
+  V classes;
   V z_loss;
   V result_sign;
   V factor;
@@ -57,9 +59,11 @@ SUMEXP_INLINE Constants<V> constants_for(const RowProblem& problem) {
           constant<V>(settings.sign),
           constant<V>(softcap),
           constant<V>(1 / softcap),
+          constant<V>(settings.sink),
           constant<V>(settings.empty_is_zero ? 0 : kNaN),
           constant<V>(1 - settings.label_smoothing),
           constant<V>(settings.label_smoothing / max(static_cast<double>(settings.classes), 1.0)),
+          constant<V>(static_cast<double>(settings.classes)),
           constant<V>(settings.z_loss),
           constant<V>(settings.result_sign),
           constant<V>(settings.factor),
@@ -70,16 +74,32 @@ SUMEXP_INLINE Constants<V> constants_for(const RowProblem& problem) {
 template <class V>
 struct RowInputs {
   Scaling<V> scaling;
+  V sink;  // a score, not a key; -inf for none
   V target_weight;
   V upstream;
   V second_upstream;
 };
 
-// Places from `length` on are hidden, and need not be read. An ignored row has none, and its results are 0.
+// Places [begin, end) of a row, or of a piece of one.
+struct Range {
+  int begin;
+  int end;
+};
+
+// Places outside [begin, end) are hidden, and need not be read. An ignored row has none, and its results are 0.
 struct RowExtent {
-  std::int64_t length;
+  std::int64_t begin;
+  std::int64_t end;     // not below `begin`
   std::int64_t target;  // a place in the row; outside it if another shard holds the target, or there is none
   bool ignored;
+
+  // The visible ones among `count` places from `first` on, counted from there.
+  [[nodiscard]] SUMEXP_INLINE Range among(std::int64_t first, int count) const {
+    const auto clip = [&](std::int64_t place) {
+      return static_cast<int>(std::clamp<std::int64_t>(place - first, 0, count));
+    };
+    return {clip(begin), clip(end)};
+  }
 };
 
 template <class T>
@@ -94,19 +114,20 @@ SUMEXP_INLINE double mean_weight_of(std::int64_t target, const RowSettings& sett
 }
 
 // In the next two, `row` stands for one row of a RowProblem: has(slot), offset(slot) and load<T>(slot).
-// It has kQuery if the settings are causal.
+// It has kQuery if the settings have a window.
 
 template <class Row>
 SUMEXP_INLINE RowExtent read_extent(const Row& row, const RowSettings& settings) {
-  RowExtent extent{settings.length, -1, false};
-  const auto keep_at_most = [&](std::int64_t length) {
-    extent.length = length < 0 ? 0 : length < extent.length ? length : extent.length;
-  };
-  if (row.has(kLengths)) keep_at_most(row.template load<std::int64_t>(kLengths));
-  if (row.has(kQuery)) keep_at_most(settings.window_end + row.offset(kQuery));
+  RowExtent extent{0, settings.length, -1, false};
+  const auto clip = [&](std::int64_t place) { return std::clamp<std::int64_t>(place, 0, extent.end); };
+  if (row.has(kLengths)) extent.end = clip(row.template load<std::int64_t>(kLengths));
+  if (row.has(kQuery)) {
+    extent.end = clip(settings.window_end + row.offset(kQuery));
+    extent.begin = clip(settings.window_begin + row.offset(kQuery));
+  }
   if (row.has(kTarget)) {
     const auto target = row.template load<std::int64_t>(kTarget);
-    if (target == settings.ignore_index) return {0, -1, true};
+    if (target == settings.ignore_index) return {0, 0, -1, true};
     extent.target = (target < 0 ? -1 : target) - settings.first_class;
   }
   return extent;
@@ -115,10 +136,11 @@ SUMEXP_INLINE RowExtent read_extent(const Row& row, const RowSettings& settings)
 template <class T, class Row>
 SUMEXP_INLINE RowInputs<T> read_inputs(const Row& row, const RowExtent& extent, const RowSettings& settings,
                                        const Constants<T>& constants) {
-  RowInputs<T> inputs{constants.scaling, 1, constants.factor, 0};
+  RowInputs<T> inputs{constants.scaling, constants.sink, 1, constants.factor, 0};
   if (row.has(kTemperature)) {
     inputs.scaling = scaling_for<T>(row.template load<T>(kTemperature), constants.sign, settings.biased);
   }
+  if (row.has(kSink)) inputs.sink = row.template load<T>(kSink);
   if (row.has(kTarget)) {
     const std::int64_t target = extent.target + settings.first_class;
     if (target < 0 || target >= settings.classes) inputs.scaling.gain = static_cast<T>(kNaN);

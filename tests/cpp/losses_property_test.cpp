@@ -37,6 +37,13 @@ const Array& random_upstream(Scenario& scenario, const RandomRows& rows, const D
   return scenario.input("grad", rows.rule.accumulator, shape, [&] { return scenario.normal(); });
 }
 
+// The part of the mask that goes with a slice of the logits.
+std::optional<View> mask_of(const RandomRows& rows, const RandomShards& shards, std::optional<int> slice = {}) {
+  if (!rows.options.mask) return {};
+  const View whole = rows.options.mask->broadcast_to(rows.shape);
+  return slice ? shards.slice_of(whole, *slice) : shards.slice_of(whole);
+}
+
 // A new array for the gradient of a slice, or the slice itself.
 std::optional<View> random_out(Scenario& scenario, const RandomRows& rows, const RandomShards& shards) {
   const std::optional<View> whole = scenario.destination(rows.x->dtype(), rows.shape, *rows.x);
@@ -66,12 +73,14 @@ class CrossEntropyCase {
     const auto through = [&](auto function) {
       return [&, function](int slice, const Shard& shard, const Context& context) {
         options_.shard = shard;
+        options_.mask = mask_of(rows_, shards, slice);
         return function(shards.slice_of(*rows_.x, slice), targets_ ? View(*target_) : shards.slice_of(*target_, slice),
                         options_, context);
       };
     };
     shards.exchange(through(cross_entropy_state), through(merge_cross_entropy_states));
     options_.shard = shards.shard();
+    options_.mask = mask_of(rows_, shards);
     const View logits = shards.slice_of(*rows_.x);
     const View target = targets_ ? View(*target_) : shards.slice_of(*target_);
 
@@ -104,10 +113,13 @@ class CrossEntropyCase {
       return;
     }
     const DType dtype = scenario_.chance(0.7) ? rows_.x->dtype() : scenario_.floating_dtype();
-    target_ = &scenario_.input("target", dtype, rows_.shape, [&, i = 0]() mutable {
-      return rows_.values[i++] == -kInf ? 0 : scenario_.uniform(0, 2) / static_cast<double>(rows_.width());
-    });
-    probabilities_ = target_->assigned();
+    Array& target = scenario_.input("target", dtype, rows_.shape);
+    target.assign(scenario_.values(target.size(), [&, i = -1]() mutable {
+      if (rows_.is_hidden(++i) && !target.broadcasted()) return scenario_.one_of({kNan, 0.0, 0.5});
+      return rows_.values[i] == -kInf ? 0 : scenario_.uniform(0, 2) / static_cast<double>(rows_.width());
+    }));
+    target_ = &target;
+    probabilities_ = target.assigned();
   }
 
   void choose_divisor() {
@@ -134,17 +146,21 @@ class CrossEntropyCase {
       if (targets_ && targets_->ignores(row)) continue;
       const std::vector<Score> scores = rows_.scores(row);
       const Distribution softmax(scores, rows_.rule);
+      const Real visible = std::ranges::count(scores, false, &Score::hidden);
       std::vector<Bounded> shares;
       std::vector<Bounded> terms;
       for (std::int64_t j = 0; j < rows_.width(); ++j) {
-        const Real given = targets_ ? (targets_->classes[row] == j ? 1 : 0) : probabilities_[rows_.index(row, j)];
-        shares.emplace_back((given * (1 - smoothing) + smoothing / rows_.width()) * weights_[j]);
+        const bool hidden = scores[j].hidden;
+        const Real given = targets_ ? (targets_->classes[row] == j ? 1 : 0)
+                           : hidden ? 0
+                                    : probabilities_[rows_.index(row, j)];
+        shares.emplace_back((given * (1 - smoothing) + (hidden ? 0 : smoothing / visible)) * weights_[j]);
         terms.push_back(-shares[j] * softmax.log_p[j]);
       }
       const Bounded z_term = options_.z_loss * softmax.logsumexp;
       const Bounded mass = sum_of(shares) + 2 * z_term;
       losses_[row] = sum_of(terms) + z_term * softmax.logsumexp;
-      for (std::int64_t j = 0; j < rows_.width(); ++j) {
+      for (std::int64_t j = 0; j < rows_.width() && !softmax.is_empty(); ++j) {
         gradient_[rows_.index(row, j)] =
             (mass * softmax.p[j] - shares[j]) * scores[j].slope * (upstream[row] / divisor_);
       }
@@ -184,11 +200,13 @@ TEST_P(LossProperty, TokenLogprobs) {
     const auto through = [&](auto function) {
       return [&, function](int slice, const Shard& shard, const Context& context) {
         options.shard = shard;
+        options.mask = mask_of(rows, shards, slice);
         return function(shards.slice_of(*rows.x, slice), *targets.array, options, context);
       };
     };
     shards.exchange(through(token_logprobs_state), through(merge_token_logprobs_states));
     options.shard = shards.shard();
+    options.mask = mask_of(rows, shards);
 
     const View logits = shards.slice_of(*rows.x);
     const Array& logp_grad = random_upstream(scenario, rows, rows.row_shape());
@@ -214,7 +232,7 @@ TEST_P(LossProperty, TokenLogprobs) {
       const Distribution softmax(scores, rows.rule);
       logp[row] = softmax.log_p[targets.classes[row]];
       entropy[row] = -mean_of(softmax, softmax.log_p);
-      for (std::int64_t j = 0; j < rows.width(); ++j) {
+      for (std::int64_t j = 0; j < rows.width() && !softmax.is_empty(); ++j) {
         const Bounded of_logp = Bounded(j == targets.classes[row] ? 1 : 0) - softmax.p[j];
         const Bounded of_entropy = -softmax.p[j] * (softmax.log_p[j] + entropy[row]);
         gradient[rows.index(row, j)] = (first[row] * of_logp + second[row] * of_entropy) * scores[j].slope;
@@ -229,7 +247,7 @@ TEST_P(LossProperty, TokenLogprobs) {
 
 TEST_P(LossProperty, KlDivergence) {
   for_each_scenario([](Scenario& scenario) {
-    RandomRows rows(scenario, {.softcap = false});
+    RandomRows rows(scenario, {});
     Array& q =
         scenario.input("q", scenario.chance(0.7) ? rows.x->dtype() : scenario.floating_dtype(), rows.shape, false);
     rows.widen_for(q.dtype());
@@ -242,7 +260,7 @@ TEST_P(LossProperty, KlDivergence) {
     }
     q.assign(q_values);
     q_values = q.assigned();
-    const DivergenceOptions options{rows.axis, rows.options.temperature};
+    const DivergenceOptions options{rows.axis, rows.options.temperature, rows.options.softcap, rows.options.mask};
     const Array& grad = random_upstream(scenario, rows, rows.row_shape());
     const Values divergences = scenario.run([&](const Context& context) {
       return std::vector{kl_divergence(*rows.x, q, options, context),
@@ -262,7 +280,7 @@ TEST_P(LossProperty, KlDivergence) {
       std::vector<Bounded> ratios(rows.width());
       for (std::int64_t j = 0; j < rows.width(); ++j) ratios[j] = first.log_p[j] - second.log_p[j];
       divergence[row] = mean_of(first, ratios);
-      for (std::int64_t j = 0; j < rows.width(); ++j) {
+      for (std::int64_t j = 0; j < rows.width() && !first.is_empty(); ++j) {
         of_p[rows.index(row, j)] = first.p[j] * (ratios[j] - divergence[row]) * scores[j].slope * upstream[row];
         of_q[rows.index(row, j)] = (second.p[j] - first.p[j]) * scores[j].slope * upstream[row];
       }

@@ -30,7 +30,7 @@ DType choose_result_dtype(Scenario& scenario, RandomRows& rows) {
 std::vector<Bounded> forward_reference(const RandomRows& rows, bool log) {
   std::vector<Bounded> expected(rows.shape.product());
   for (std::int64_t row = 0; row < rows.count(); ++row) {
-    const Distribution softmax(rows.scores(row), rows.rule);
+    const Distribution softmax = rows.softmax(row);
     for (std::int64_t j = 0; j < rows.width(); ++j)
       expected[rows.index(row, j)] = log ? softmax.log_p[j] : softmax.p[j];
   }
@@ -38,7 +38,7 @@ std::vector<Bounded> forward_reference(const RandomRows& rows, bool log) {
 }
 
 void check_forward(Scenario& scenario, Forward function, ForwardInto into, Kind kind) {
-  RandomRows rows(scenario, {.several_axes = true, .masks = true, .broken_rows = true, .sign = kind.sign});
+  RandomRows rows(scenario, {.several_axes = true, .all_scores = true, .broken_rows = true, .sign = kind.sign});
   const DType dtype = choose_result_dtype(scenario, rows);
   const std::optional<View> out = scenario.destination(dtype, rows.shape, *rows.x);
   scenario.run([&](const Context& context) {
@@ -75,7 +75,7 @@ std::vector<Bounded> backward_reference(const RandomRows& rows, const Values& y,
 }
 
 void check_backward(Scenario& scenario, Backward function, BackwardInto into, Kind kind) {
-  RandomRows rows(scenario, {.several_axes = true, .masks = true, .sign = kind.sign});
+  RandomRows rows(scenario, {.several_axes = true, .all_scores = true, .sign = kind.sign});
   const DType dtype = choose_result_dtype(scenario, rows);
   Array& y = scenario.input("y", rows.x->dtype(), rows.shape, false);
   const std::vector<Bounded> forward = forward_reference(rows, kind.log);
@@ -121,13 +121,13 @@ TEST_P(SoftmaxProperty, LogSoftmaxBackward) {
 
 TEST_P(SoftmaxProperty, LogSumExp) {
   for_each_scenario([](Scenario& scenario) {
-    RandomRows rows(scenario, {.several_axes = true, .masks = true, .broken_rows = true});
+    RandomRows rows(scenario, {.several_axes = true, .all_scores = true, .broken_rows = true});
     const DType dtype = choose_result_dtype(scenario, rows);
     rows.options.keepdims = scenario.note("keepdims", scenario.chance(0.3));
     scenario.run([&](const Context& context) { return std::vector{logsumexp(*rows.x, rows.options, context)}; });
     std::vector<Bounded> expected(rows.count());
     for (std::int64_t row = 0; row < rows.count(); ++row) {
-      expected[row] = Distribution(rows.scores(row), rows.rule).logsumexp;
+      expected[row] = rows.softmax(row).logsumexp;
     }
     scenario.expect(0, rows.row_shape(rows.options.keepdims), dtype, rows.rule.accumulator, expected);
   });
@@ -135,7 +135,7 @@ TEST_P(SoftmaxProperty, LogSumExp) {
 
 TEST_P(SoftmaxProperty, LogSumExpBackward) {
   for_each_scenario([](Scenario& scenario) {
-    RandomRows rows(scenario, {.several_axes = true, .masks = true});
+    RandomRows rows(scenario, {.several_axes = true, .all_scores = true});
     const DType dtype = choose_result_dtype(scenario, rows);
     rows.options.keepdims = scenario.note("keepdims", scenario.chance(0.3));
     const Array& grad =
@@ -146,7 +146,7 @@ TEST_P(SoftmaxProperty, LogSumExpBackward) {
     std::vector<Bounded> expected(rows.shape.product());
     for (std::int64_t row = 0; row < rows.count(); ++row) {
       const std::vector<Score> scores = rows.scores(row);
-      const Distribution softmax(scores, rows.rule);
+      const Distribution softmax = rows.softmax(row);
       for (std::int64_t j = 0; j < rows.width(); ++j) {
         expected[rows.index(row, j)] = softmax.p[j] * scores[j].slope * upstream[row];
       }
@@ -174,7 +174,7 @@ void check_ranking(const std::vector<Score>& scores, const std::vector<std::int6
 
 TEST_P(SoftmaxProperty, TopK) {
   for_each_scenario([](Scenario& scenario) {
-    RandomRows rows(scenario, {.masks = true, .broken_rows = true});
+    RandomRows rows(scenario, {.all_scores = true, .broken_rows = true});
     const DType dtype = choose_result_dtype(scenario, rows);
     const std::int64_t most = std::min<std::int64_t>(rows.width(), scenario.one_of({8, 64, 64, 300, 20'000}));
     const Selection selection{scenario.note("k", scenario.chance(0.2) ? most : scenario.log_uniform(1, most)),
@@ -200,7 +200,7 @@ TEST_P(SoftmaxProperty, TopK) {
         kept.push_back(scores[chosen[i]]);
       }
       ASSERT_NO_FATAL_FAILURE(check_ranking(scores, chosen)) << "in row " << row;
-      const Distribution softmax(selection.renormalize ? kept : scores, rows.rule);
+      const Distribution softmax = selection.renormalize ? Distribution(kept, rows.rule) : rows.softmax(row);
       for (std::int64_t i = 0; i < selection.k; ++i) {
         expected[starts[row] + i * stride] =
             (selection.log ? softmax.log_p : softmax.p)[selection.renormalize ? i : chosen[i]];

@@ -105,7 +105,7 @@ TEST(TopKPlans, FitASmallGpuAndTakeLittleScratch) {
   }
 }
 
-TEST(TopKPlans, SlicesKeepEachRowsAddressAndCausalLength) {
+TEST(TopKPlans, SlicesKeepEachRowsAddressAndWindow) {
   RowProblem problem = dense_problem(9, {5, 7}, DType::float32, false);
   problem.operands[kScores].strides = {-11, 100};
   problem.operands[kQuery].strides = {1, 0};
@@ -115,6 +115,7 @@ TEST(TopKPlans, SlicesKeepEachRowsAddressAndCausalLength) {
   plan::for_each_slice(problem, fits, [&](const RowProblem& slice) {
     const plan::TopkRows rows(slice, {});
     for (int row = 0; row < rows.count; ++row) {
+      EXPECT_EQ(slice.settings.window_begin, slice.settings.window_end);
       found.emplace_back(rows.address_of(row, kScores), slice.settings.window_end + rows.offset_of(row, kQuery));
     }
   });

@@ -12,7 +12,8 @@ using namespace table;
 
 RowOp op_for(const View& target, const LossOptions& options) {
   const bool is_soft = is_floating(target.dtype()) || options.label_smoothing != 0;
-  return is_soft ? RowOp::soft_cross_entropy : RowOp::cross_entropy;
+  if (!is_soft) return RowOp::cross_entropy;
+  return options.mask ? RowOp::masked_soft_cross_entropy : RowOp::soft_cross_entropy;
 }
 
 void check_not_negative(double value, const char* name) {
@@ -28,7 +29,7 @@ void read_class_weight(ClassCall& call, const View& given) {
   const std::int64_t stride = weight.strides()[0];
   call.settings().class_weight = buffer_of(weight);
   call.settings().class_weight_stride = stride;
-  if (call.task().problem.op != RowOp::soft_cross_entropy || weight.size() == 0) return;
+  if (call.task().problem.op == RowOp::cross_entropy || weight.size() == 0) return;
   const View own = weight.restrided({}, {}, call.settings().first_class * stride);
   call.bind(kSecond, buffer_of(own), call.spread(Dims(), stride));
 }

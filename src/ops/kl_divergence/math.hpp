@@ -5,7 +5,6 @@
 namespace sumexp::ops {
 
 // kScores has p's logits and kFirst has q's. Emits the gradient in one of them.
-// A strategy that hides places, to fill a vector, must set both keys to -inf.
 struct KlDivergence : RowOpDefaults {
   static constexpr int kPeaks = 2;
   // The sums are a SplitTotal of p's weights, one of q's, and the sum of p's weight * (p's gap - q's gap).
@@ -22,7 +21,7 @@ struct KlDivergence : RowOpDefaults {
     V q_factor;
     V cross_factor;
     V at_both_peaks;  // the whole gradient there, where p and q would cancel
-    V upstream;
+    V upstream;       // 0 if p has nothing to sum
   };
 
   // weight * (p_gap - q_gap). It is 0 where p is, and otherwise +inf where q is 0, even if the weight underflowed.
@@ -68,7 +67,7 @@ struct KlDivergence : RowOpDefaults {
             select(of_q, q_inverse * factor, zero),
             select(of_q, zero, inputs.scaling.scale * p_inverse * factor),
             -select(of_q, excess * q_inverse, mean) * p_inverse * factor,
-            inputs.upstream};
+            select(p_inverse == zero, zero, inputs.upstream)};
   }
 
   template <class V>
@@ -77,7 +76,7 @@ struct KlDivergence : RowOpDefaults {
     const V zero = constant<V>(0);
     const V gradient = select(place.gap[0] == zero && place.gap[1] == zero, row.at_both_peaks,
                               fma(place.weight[0], row.p_factor, fma(place.weight[1], row.q_factor, cross)));
-    return select(row.upstream == zero, zero, gradient);
+    return select(row.upstream == zero, zero, gradient * place.cap_slope);
   }
 };
 

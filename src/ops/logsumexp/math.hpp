@@ -5,9 +5,9 @@
 namespace sumexp::ops {
 
 // Emits the gradient.
-struct LogSumExp : LogTotalOp {
+struct LogSumExp : LogTotalOp<> {
   static constexpr int kResults = 1;
-  static constexpr bool kHasMasks = true;
+  static constexpr bool kIsSoftmaxFamily = true;
 
   template <class V>
   struct Row {
@@ -18,10 +18,9 @@ struct LogSumExp : LogTotalOp {
   template <class V>
   SUMEXP_INLINE static Row<V> finish(const State<LogSumExp, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& constants) {
-    const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
-    const V factor = times_or_zero(inverse, inputs.upstream * inputs.scaling.slope());
-    return {{fma(state.peaks()[0], inputs.scaling.scale, SplitTotal::log(state.sums()))},
-            select(inputs.upstream == constant<V>(0), inputs.upstream, factor)};
+    const Normalizer<V> normalizer = normalizer_of(state, inputs, constants);
+    const V factor = times_or_zero(normalizer.inverse, inputs.upstream * inputs.scaling.slope());
+    return {{normalizer.logsumexp}, select(inputs.upstream == constant<V>(0), inputs.upstream, factor)};
   }
 
   template <class V>

@@ -3,18 +3,18 @@
 #include "rows/state.hpp"
 
 // kFirst is the forward result and kSecond its gradient. kScores comes only with a cap, for the cap's slope.
+// The result is the sum that the formula subtracts, from which a sink's gradient follows.
 namespace sumexp::ops {
 
-struct BackwardOp : RowOpDefaults {
+struct BackwardOp : EmittingOp {
   static constexpr int kPeaks = 0;
   static constexpr int kOperands = 2;
-  static constexpr bool kHasMasks = true;
-  static constexpr bool kHasUpstream = false;
+
   static constexpr bool kEmitsWeight = false;
 
   template <class V>
   struct Row {
-    V sum;
+    V results[kResults];
     V slope;
   };
 };
@@ -30,12 +30,12 @@ struct SoftmaxBackward : BackwardOp {
   template <class V>
   SUMEXP_INLINE static Row<V> finish(const State<SoftmaxBackward, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& /*constants*/) {
-    return {state.sums()[0], inputs.scaling.slope()};
+    return {{state.sums()[0]}, inputs.scaling.slope()};
   }
 
   template <class V>
   SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
-    const V centred = place.second - row.sum;
+    const V centred = place.second - row.results[0];
     return select(centred == constant<V>(0), centred, place.first * centred * row.slope * place.cap_slope);
   }
 };
@@ -53,7 +53,7 @@ struct LogSoftmaxBackward : BackwardOp {
   template <class V>
   SUMEXP_INLINE static Row<V> finish(const State<LogSoftmaxBackward, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& /*constants*/) {
-    return {state.sums()[0], select(state.sums()[1] == constant<V>(0), constant<V>(0), inputs.scaling.slope())};
+    return {{state.sums()[0]}, select(state.sums()[1] == constant<V>(0), constant<V>(0), inputs.scaling.slope())};
   }
 
   template <class V>
@@ -64,8 +64,9 @@ struct LogSoftmaxBackward : BackwardOp {
     const Mask<V> is_near_one = abs(log) < constant<V>(kSeriesReach);
     const V series = log * fma(log, fma(log, constant<V>(1.0 / 6), constant<V>(0.5)), constant<V>(1));
     const V probability = select(is_near_one, series, exp2(log * constant<V>(kLog2E)));
-    const V own = select(is_near_one, place.second - row.sum, place.second);
-    return select(row.sum == constant<V>(0), own, fma(-probability, row.sum, own)) * row.slope * place.cap_slope;
+    const V sum = row.results[0];
+    const V own = select(is_near_one, place.second - sum, place.second);
+    return select(sum == constant<V>(0), own, fma(-probability, sum, own)) * row.slope * place.cap_slope;
   }
 };
 

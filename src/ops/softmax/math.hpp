@@ -4,13 +4,13 @@
 
 namespace sumexp::ops {
 
-struct Softmax : RowOpDefaults {
+// The result of both is the sink's probability.
+struct Softmax : EmittingOp {
   static constexpr int kSums = 1;
-  static constexpr bool kHasMasks = true;
-  static constexpr bool kHasUpstream = false;
 
   template <class V>
   struct Row {
+    V results[kResults];
     V inverse_total;
   };
 
@@ -25,9 +25,12 @@ struct Softmax : RowOpDefaults {
   }
 
   template <class V>
-  SUMEXP_INLINE static Row<V> finish(const State<Softmax, V>& state, const RowInputs<V>& /*inputs*/,
+  SUMEXP_INLINE static Row<V> finish(const State<Softmax, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& constants) {
-    return {inverse_total(state.sums()[0], constants)};
+    const V total = state.sums()[0];
+    const Normalizer<V> normalizer =
+        normalizer_with_sink(state.peaks()[0], total, total - constant<V>(1), inputs, constants);
+    return {{normalizer.sink_probability}, normalizer.inverse};
   }
 
   template <class V>
@@ -36,14 +39,13 @@ struct Softmax : RowOpDefaults {
   }
 };
 
-struct LogSoftmax : LogTotalOp {
-  static constexpr bool kHasMasks = true;
-  static constexpr bool kHasUpstream = false;
+struct LogSoftmax : LogTotalOp<EmittingOp> {
   static constexpr bool kEmitsWeight = false;
   static constexpr double kHiddenValue = -kInfinity;
 
   template <class V>
   struct Row {
+    V results[kResults];
     V scale;
     V log_total;
   };
@@ -51,7 +53,8 @@ struct LogSoftmax : LogTotalOp {
   template <class V>
   SUMEXP_INLINE static Row<V> finish(const State<LogSoftmax, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& constants) {
-    return {inputs.scaling.scale, SplitTotal::normalizing_log(state.sums(), constants)};
+    const Normalizer<V> normalizer = normalizer_of(state, inputs, constants);
+    return {{normalizer.sink_probability}, inputs.scaling.scale, normalizer.log};
   }
 
   template <class V>

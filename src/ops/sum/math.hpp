@@ -10,6 +10,7 @@ struct Sum : RowOpDefaults {
   static constexpr int kSums = 1;
   static constexpr int kOperands = 1;
   static constexpr int kResults = 1;
+  static constexpr bool kHasMask = false;
   static constexpr bool kEmits = false;
   static constexpr bool kEmitsWeight = false;
 

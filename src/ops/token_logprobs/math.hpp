@@ -44,17 +44,18 @@ struct TokenEntropy : RowOpDefaults {
   SUMEXP_INLINE static Row<V> finish(const State<TokenEntropy, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& constants) {
     const V scale = inputs.scaling.scale;
-    const V log_total = SplitTotal::normalizing_log(state.sums(), constants);
-    const V inverse = inverse_total(SplitTotal::total(state.sums()), constants);
+    const auto [inverse, log_total, logsumexp, no_sink] = normalizer_of(state, inputs, constants);
     const V mean_gap = state.sums()[kMoment] * inverse * scale;
-    const V gap = state.sums()[kSums - 1] - state.peaks()[0];
+    const V gap = picked_gap(state, inputs.scaling);
     const V factor = inverse * inputs.scaling.slope();
+    const V at_target =
+        times_or_zero(inputs.upstream, select(inverse == constant<V>(0), inverse, inputs.scaling.slope()));
     const V through_mean = times_or_zero(inputs.second_upstream, mean_gap);
     const V at_peak = through_mean + times_or_zero(inputs.upstream, SplitTotal::others(state.sums()));
     return {{fma(gap, scale, -log_total), log_total - mean_gap},
             times_or_zero(through_mean - inputs.upstream, factor),
             times_or_zero(inputs.second_upstream, -scale * factor),
-            {gap, times_or_zero(inputs.upstream, inputs.scaling.slope()), times_or_zero(at_peak, factor)}};
+            {gap, at_target, times_or_zero(at_peak, factor)}};
   }
 
   template <class V>

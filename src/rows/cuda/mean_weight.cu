@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-// As most calls have them: int64, one stride apart, and of equal weight.
+// Targets as most calls have them: int64, one stride apart, and of equal weight.
 struct PlainTargets {
   static constexpr int kInFlight = 8;
   const std::int64_t* data;

@@ -46,7 +46,8 @@ template <class Op>
 void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
   constexpr bool kIsForward = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::LogSoftmax>;
   constexpr bool kIsAttention = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::SoftmaxBackward>;
-  search.template offer_each_dtype<plan::kPlain>();
+  if constexpr (!std::is_same_v<Op, ops::MaskedSoftCrossEntropy>) search.template offer_each_dtype<plan::kPlain>();
+  if constexpr (Op::kHasMask && !Op::kIsSoftmaxFamily) search.template offer_up_to_float32<plan::kAnyMasks>();
   if constexpr (kIsForward || kIsAttention) {
     search.template offer_up_to_float32<plan::kSpans>();
     search.template offer_up_to_float32<plan::kMasked>();
@@ -58,7 +59,7 @@ void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
     search.template offer<Float16, plan::kSpans, float>();
     search.template offer<BFloat16, plan::kSpans, float>();
   }
-  if constexpr (Op::kHasMasks && Op::kResults == 0) {
+  if constexpr (std::derived_from<Op, ops::EmittingOp>) {
     search.template offer<float, plan::kSpans, Float16>();
     search.template offer<float, plan::kSpans, BFloat16>();
   }

@@ -46,6 +46,12 @@ void launch_tiles(const RowProblem& problem, const plan::TilePlan& tiles, const 
 
 }  // namespace
 
+void note_use(const RowProblem& problem, CUstream_st* stream) {
+  std::array<const void*, kSlots + 2> pointers{problem.settings.class_weight.data, problem.settings.divisor.data};
+  for (int slot = 0; slot < kSlots; ++slot) pointers.at(slot + 2) = problem.operands.at(slot).data;
+  note_use(pointers, stream);
+}
+
 void run_rows(const RowProblem& problem, Device device, const Context& context) {
   const DeviceGuard guard(device);
   const plan::DeviceLimits limits = limits_of(device, context);

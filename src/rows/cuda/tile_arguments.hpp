@@ -5,18 +5,24 @@
 
 namespace sumexp::gpu {
 
-template <class T, class Plan = plan::TilePlan>
-struct TileArguments {
-  ops::Constants<T> constants;
-  bool caps;
-  RowSettings settings;
-  Plan plan;
-
-  TileArguments(const RowProblem& problem, const Plan& plan)
+// What every kernel is told of a problem's settings.
+template <class T>
+struct SettingsArguments {
+  explicit SettingsArguments(const RowProblem& problem)
       : constants(ops::constants_for<T>(problem)),
-        caps(problem.settings.softcap != 0),
-        settings(problem.settings),
-        plan(plan) {}
+        transforms_x(problem.settings.transforms_x()),
+        settings(problem.settings) {}
+
+  ops::Constants<T> constants;
+  bool transforms_x;
+  RowSettings settings;
+};
+
+template <class T, class Plan = plan::TilePlan>
+struct TileArguments : SettingsArguments<T> {
+  TileArguments(const RowProblem& problem, const Plan& plan) : SettingsArguments<T>(problem), plan(plan) {}
+
+  Plan plan;
 };
 
 template <class T>

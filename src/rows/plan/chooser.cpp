@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
-#include "rows/plan/kernel_choice.hpp"
 #include "rows/plan/tile_shape.hpp"
 #include "rows/row_ops.hpp"
 

@@ -28,18 +28,13 @@ void Geometry::arrange(const RowProblem& problem, std::int64_t teams, std::int64
       std::has_single_bit(abreast) ? std::clamp(log2_of(kWarp) - log2_of(abreast), 0, map.lane_bits) : 0;
 }
 
-Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes) {
-  Geometry geometry;
-  const std::int64_t threads = std::max<std::int64_t>(lanes, kUsualThreads);
-  geometry.arrange(problem, threads / lanes, lanes, threads / lanes);
-  return geometry;
-}
-
 Geometry merge_geometry(const RowProblem& problem, std::int64_t count) {
   constexpr std::int64_t kStatesALane = 4;
   constexpr std::int64_t kMostStatesALane = 16;
   const std::int64_t lanes = std::min<std::int64_t>(power_above(ceil_div(count, kStatesALane)), kMaxThreads);
-  Geometry geometry = whole_row_geometry(problem, lanes);
+  const std::int64_t teams = std::max<std::int64_t>(kUsualThreads / lanes, 1);
+  Geometry geometry;
+  geometry.arrange(problem, teams, lanes, teams);
   if (has_few_row_dimensions(problem)) geometry.kernel = KernelKind::direct;
   geometry.extents[kAxis] = static_cast<int>(std::min(count, lanes * kMostStatesALane));
   geometry.parts = ceil_div<std::int64_t>(count, geometry.extents[kAxis]);

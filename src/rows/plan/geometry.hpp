@@ -26,9 +26,6 @@ struct Geometry {
   void arrange(const RowProblem& problem, std::int64_t teams, std::int64_t lanes, std::int64_t rows);
 };
 
-// Whole rows of `lanes` threads each, for a launch that stages nothing.
-Geometry whole_row_geometry(const RowProblem& problem, std::int64_t lanes);
-
 // For a launch that only merges `count` states a row. It leaves one for each part.
 Geometry merge_geometry(const RowProblem& problem, std::int64_t count);
 

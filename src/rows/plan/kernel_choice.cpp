@@ -1,4 +1,4 @@
-#include "rows/plan/kernel_choice.hpp"
+#include "rows/plan/chooser.hpp"
 
 #include <algorithm>
 

@@ -11,7 +11,7 @@ namespace sumexp::plan {
 // The options that a kernel is compiled for, as bits. Each kernel takes a scalar temperature.
 enum Feature : std::uint8_t {
   kPlain = 0,
-  kSpans = 1,                         // lengths, causal, a temperature for each row, and softmin
+  kSpans = 1,                         // lengths, a window, a temperature for each row, and softmin
   kMasked = 2 | kSpans,               // a mask of single bytes
   kBiased = 4 | kSpans,               // a bias of the input's dtype
   kAnyMasks = 8 | kMasked | kBiased,  // each of them or not
@@ -28,11 +28,11 @@ struct CompiledForms {
 template <class Op>
 constexpr CompiledForms compiled_forms(KernelKind kernel) {
   constexpr bool kIsSoftmax = std::is_same_v<Op, ops::Softmax>;
-  constexpr Feature kOwn = Op::kHasMasks ? kSpans : kPlain;
+  constexpr bool kAlwaysHasMask = std::is_same_v<Op, ops::MaskedSoftCrossEntropy>;
   switch (kernel) {
-    case KernelKind::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kOwn, kOwn};
-    case KernelKind::narrow: return {true, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
-    case KernelKind::stream: return {Op::kResults > 0, kPlain, kPlain};
+    case KernelKind::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kPlain, kPlain};
+    case KernelKind::narrow: return {!kAlwaysHasMask, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
+    case KernelKind::stream: return {!std::derived_from<Op, ops::EmittingOp> && !kAlwaysHasMask, kPlain, kPlain};
     default: return {true, kSpans, kSpans};
   }
 }
@@ -55,15 +55,13 @@ inline KernelForm form_of(const RowProblem& problem) {
   const RowSettings& settings = problem.settings;
   const DType input = problem.lead().dtype;
   unsigned features = kPlain;
-  if (problem[kTemperature] || problem[kLengths] || settings.windowed || settings.length < problem.width ||
-      settings.sign < 0)
-    features |= kSpans;
+  if (problem[kTemperature] || problem.has_spans() || settings.sign < 0) features |= kSpans;
   if (problem[kMask]) features |= size_of(problem[kMask].dtype) == 1 ? kMasked : kAnything;
   if (problem[kBias]) features |= kBiased;
   for (const Slot slot : {kFirst, kSecond, kBias}) {
     if (problem[slot] && problem[slot].dtype != input) features = kAnything;
   }
-  if (settings.softcap != 0 || (problem.accumulator == DType::float64) != (input == DType::float64))
+  if (settings.transforms_x() || (problem.accumulator == DType::float64) != (input == DType::float64))
     features = kAnything;
   return {problem.accumulator, input, problem[kOut] ? problem[kOut].dtype : input, features};
 }

@@ -10,12 +10,12 @@
 namespace sumexp::plan {
 namespace {
 
-// Not where some of the reads, or all, may turn out to be needless.
+// A launch that may skip some of its reads, or all, does not prefetch them.
 bool may_prefetch(const TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
   return limits.has_sm90_features && !plan.clips && !problem.settings.skip_if_unit_upstream;
 }
 
-// In the whole GPU. The narrow kernel uses fewer registers than it may.
+// How many blocks run at once on the whole GPU. The narrow kernel uses fewer registers than it may.
 int resident_blocks(const TilePlan& plan, const RowProblem& problem, const DeviceLimits& limits) {
   constexpr int kMostBlocks = 16;  // a multiprocessor, on any chip
   const int threads = resident_threads(plan.kernel == KernelKind::narrow ? KernelKind::lanes : plan.kernel,

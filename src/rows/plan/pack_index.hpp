@@ -14,7 +14,7 @@ using PackSize = std::integral_constant<int, N>;
 // lanes apart. Packs fit exactly, so no place needs a bounds check.
 template <int kLargest, class Take>
 SUMEXP_INLINE void for_each_pack(int lane_bits, int lane, Range range, Take&& take) {
-  // Those that all lanes have, so that they part ways only over the last single place.
+  // Turns that every lane takes, so that lanes diverge only over the last single place.
   int turns = (range.end - range.begin) >> lane_bits;
   int place = range.begin + lane;
   const auto take_all = [&]<int N>(PackSize<N> size) {

@@ -5,18 +5,8 @@ namespace sumexp::plan {
 Launches* RecentPlans::find(const RowProblem& problem, const DeviceLimits& limits, const PlanHints& hints) {
   constexpr std::intptr_t kWidestAlignment = 256;  // that a plan may depend on
   std::vector<std::int64_t>& layout = sought_.layout;
-  layout = {problem.width,
-            static_cast<int>(problem.op),
-            static_cast<int>(problem.accumulator),
-            problem.states_in,
-            static_cast<int>(hints.strategy),
-            hints.threads,
-            hints.lanes,
-            hints.rows,
-            hints.parts,
-            hints.blocks,
-            hints.portable,
-            hints.as_large,
+  layout = {problem.width, static_cast<int>(problem.op), static_cast<int>(problem.accumulator), problem.states_in,
+
             problem.rows.size()};
   for (const std::int64_t size : problem.rows) layout.push_back(size);
   for (int slot = 0; slot < kSlots; ++slot) {
@@ -28,6 +18,7 @@ Launches* RecentPlans::find(const RowProblem& problem, const DeviceLimits& limit
     for (int d = 0; d < problem.rows.size(); ++d) layout.push_back(operand.strides[d]);
   }
   sought_.limits = limits;
+  sought_.hints = hints;
   sought_.settings = problem.settings;
   sought_.settings.divisor = sought_.settings.class_weight = {};
 

@@ -25,6 +25,7 @@ class RecentPlans {
     std::vector<std::int64_t> layout;
     RowSettings settings;
     DeviceLimits limits{};
+    PlanHints hints;
 
     bool operator==(const Key&) const = default;
   };

@@ -1,4 +1,4 @@
-#include "rows/plan/staging.hpp"
+#include "rows/plan/tiles.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -6,6 +6,7 @@
 
 #include "core/layout.hpp"
 #include "rows/plan/box_layout.hpp"
+#include "rows/row_ops.hpp"
 
 namespace sumexp::plan {
 namespace {
@@ -48,6 +49,8 @@ bool is_worth_scanning(const RowProblem& problem) {
   constexpr int kLeastSharers = 16;
   const RowOperand& mask = problem[kMask];
   if (!mask || (mask.axis_stride != 0 && mask.axis_stride != 1)) return false;
+  // The losses' kernels have no code to skip places.
+  if (!ops::visit(problem.op, []<class Op>(Op) { return Op::kIsSoftmaxFamily; })) return false;
   std::int64_t sharers = 1;
   for (int d = 0; d <= problem.rows.size(); ++d)
     sharers *= byte_stride(problem, kMask, d) == 0 ? extent_of(problem, d) : 1;
@@ -57,8 +60,7 @@ bool is_worth_scanning(const RowProblem& problem) {
 // Memory moves in sectors of 32 bytes and more, so only longer spans are worth skipping.
 bool is_worth_clipping(const RowProblem& problem, const Geometry& geometry) {
   const int run_bytes = geometry.extents[geometry.columns ? kInner : kAxis] * size_of(problem.lead().dtype);
-  const bool hides_spans = problem[kLengths] || problem.settings.windowed || problem.settings.length < problem.width ||
-                           is_worth_scanning(problem);
+  const bool hides_spans = problem.has_spans() || is_worth_scanning(problem);
   return hides_spans && geometry.kernel != KernelKind::narrow && run_bytes >= (geometry.columns ? 64 : kLongRun);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rows/plan/tile_plan.hpp"
+#include "scores/row_inputs.hpp"
 
 // Where a block's tile and its rows lie. Tests replay this on the host.
 namespace sumexp::plan {
@@ -23,10 +24,7 @@ struct Tile {
 };
 
 // The places of a tile's row that may be visible.
-struct Range {
-  int begin;
-  int end;
-};
+using ops::Range;
 
 SUMEXP_INLINE int tile_extent(const LaunchPlan& plan, int dim, int index) {
   return index + 1 == plan.tile_counts[dim].divisor() ? plan.last_extents[dim] : plan.extents[dim];

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "rows/problem.hpp"
+#include "runtime/plan/device_limits.hpp"
 #include "runtime/plan/fast_divisor.hpp"
 
 // One launch of a row kernel. A block takes a tile of the problem: some places of the axis, for some rows of the two
@@ -13,8 +14,7 @@
 namespace sumexp::plan {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kMaxThreads = 512;
-inline constexpr int kMaxCluster = 16;
+
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kGroup = 4;            // adjacent places that a lane may take in one access
 inline constexpr int kMostHeld = 24;        // places that a thread may keep in registers
@@ -91,14 +91,14 @@ struct Staging {
   bool reversed = false;  // runs go down in memory
 };
 
-// Which thread takes which places. A row's lanes take its places in turn, and a block has `teams` rows under way.
-// Successive threads take `columns` teams, and then the same teams' next lanes. Threads past the last slot have no row.
+// Which thread takes which places. A team of threads, its lanes, shares a row and takes its places in turn. Successive
+// threads go to `columns` teams, and then to the same teams' next lanes. Threads past the last team have no row.
 struct ThreadMap {
   int threads = 0;
   int teams = 0;
   FastDivisor columns;
   int lane_bits = 0;
-  int warp_lane_bits = 0;   // of the lanes that merge by shuffles
+  int warp_lane_bits = 0;   // log2 of a team's lanes in one warp, which merge by shuffles
   int interleave_bits = 0;  // if not 0, log2 of the warps, which take rows in turn to spread over the banks
 
   [[nodiscard]] SUMEXP_INLINE int lanes() const { return 1 << lane_bits; }
@@ -142,8 +142,8 @@ struct LaunchPlan {
   std::uint32_t present = 0;  // a bit for each Slot
   int rank = 0;
   FastDivisor tile_counts[kProblemDims];  // tiles along each dimension, the axis first
-  // Tiles that share memory are taken one after another, to find it in the cache. `sharers` counts them, and `between`
-  // is their distance in the tiles' natural order, in runs of tiles that stay `together`.
+  // Tiles that read the same memory run one after another, to find it in the cache. There are `sharers` of them. In the
+  // natural order they lie `between` groups apart, where a group is the `together` tiles of one cluster.
   FastDivisor sharers;
   FastDivisor between;
   FastDivisor together;
@@ -154,6 +154,7 @@ struct LaunchPlan {
   std::int64_t part_strides[kSlots] = {};        // from tile to tile along the axis
 
   [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return (present >> slot & 1U) != 0; }
+  [[nodiscard]] SUMEXP_INLINE DType dtype_in(Slot slot) const { return dtypes[slot]; }
   [[nodiscard]] SUMEXP_INLINE bool merges_parts() const { return parts == Parts::cluster; }
 };
 
@@ -166,10 +167,11 @@ struct Grouping {
 struct TilePlan : LaunchPlan {
   Grouping groups;
   Grouping maskless_groups;  // for rows whose mask turns out to keep one solid span
-  bool clips = false;        // some Staging does
+  bool clips = false;        // some operand skips its hidden spans
   bool scans_mask = false;   // to narrow the visible ranges
   bool shares_mask = false;  // all rows of a tile have the same
-  // From tile `first_prefetching` on, a block asks the L2 cache for the tile `lookahead` after its own.
+  // A block prefetches the tile `lookahead` after its own into the L2 cache. Tiles before `first_prefetching` do not,
+  // since the blocks that they would help start at the same time as they do.
   int lookahead = 0;
   int first_prefetching = 0;
   int ranges_offset = 0;

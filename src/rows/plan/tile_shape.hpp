@@ -8,7 +8,7 @@
 // What a problem's layout asks of its tiles, whichever strategy takes them.
 namespace sumexp::plan {
 
-inline constexpr std::int64_t kLongRow = 4096;   // from here on, a tile has only one
+inline constexpr std::int64_t kLongRow = 4096;   // a tile holds only one row this long
 inline constexpr std::int64_t kMostShare = 256;  // places a thread, over which a running sum of packs stays accurate
 
 // A tile spans the first two row dimensions. If those are too short to fill one, the longest of the others comes
@@ -21,7 +21,7 @@ bool fits_the_cache(const RowProblem& problem, const DeviceLimits& limits);
 // Whether rows are nearer to each other in memory than a row's places are.
 bool takes_columns(const RowProblem& problem);
 
-// Of the full-sized inputs, for each place.
+// The bytes a place of the inputs that are not broadcast.
 int input_bytes(const RowProblem& problem);
 
 // Shared memory for each place of a tile, and for what each row has one of.

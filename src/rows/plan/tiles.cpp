@@ -6,7 +6,6 @@
 #include "core/fail.hpp"
 #include "core/layout.hpp"
 #include "rows/plan/pacing.hpp"
-#include "rows/plan/staging.hpp"
 #include "rows/row_ops.hpp"
 
 namespace sumexp::plan {
@@ -34,7 +33,7 @@ void cut_into_tiles(TilePlan& plan, const RowProblem& problem, const Geometry& g
 
 void bind_operands(TilePlan& plan, const RowProblem& problem) {
   for (int slot = 0; slot < kSlots; ++slot) {
-    if (!problem.operands[slot] && !(slot == kQuery && problem.settings.windowed)) continue;
+    if (!problem.has(static_cast<Slot>(slot))) continue;
     plan.present |= 1U << slot;
     plan.data[slot] = static_cast<std::byte*>(problem.operands[slot].data);
     plan.dtypes[slot] = problem.operands[slot].dtype;

@@ -3,7 +3,6 @@
 #include <bit>
 #include <map>
 
-#include "rows/plan/tile_plan.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "runtime/cuda/kernel_limits.hpp"
 #include "runtime/cuda/runtime.hpp"

@@ -208,13 +208,6 @@ void note_use(std::span<const void* const> pointers, CUstream_st* stream) {
   }
 }
 
-void note_use(const RowProblem& problem, CUstream_st* stream) {
-  if (!pools().has_live) return;
-  std::array<const void*, kSlots + 2> pointers{problem.settings.class_weight.data, problem.settings.divisor.data};
-  for (int slot = 0; slot < kSlots; ++slot) pointers.at(slot + 2) = problem.operands.at(slot).data;
-  note_use(pointers, stream);
-}
-
 void release_unused_memory() {
   std::vector<int> devices;
   {

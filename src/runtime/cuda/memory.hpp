@@ -3,7 +3,6 @@
 #include <initializer_list>
 #include <span>
 
-#include "rows/problem.hpp"
 #include "runtime/memory.hpp"
 
 namespace sumexp::gpu {
@@ -18,7 +17,6 @@ void note_use(std::span<const void* const> pointers, CUstream_st* stream);
 inline void note_use(std::initializer_list<const void*> pointers, CUstream_st* stream) {
   note_use(std::span(pointers.begin(), pointers.size()), stream);
 }
-void note_use(const RowProblem& problem, CUstream_st* stream);
 
 // Waits for each device that has unused memory of ours, and returns that memory to the driver.
 void release_unused_memory();

@@ -3,6 +3,8 @@
 namespace sumexp::plan {
 
 inline constexpr int kPacketBytes = 16;      // the most that one load or store of a thread moves
+inline constexpr int kMaxThreads = 512;      // a block
+inline constexpr int kMaxCluster = 16;       // blocks
 inline constexpr int kSectorBytes = 32;      // in which memory is read and written
 inline constexpr int kReservedBytes = 1024;  // of shared memory, that the driver takes with each block
 

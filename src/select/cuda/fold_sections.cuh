@@ -13,7 +13,7 @@ __device__ __forceinline__ SectionRecord<T> fold_share(const SectionedRow<Holdin
   const int lane_bits = row.plan.lane_bits;
   const std::int64_t first = start + offset;
   const std::int64_t end = first + (N << lane_bits);
-  const bool is_whole = !Holding::kScored && first >= 0 && end <= row.places.length;
+  const bool is_whole = !Holding::kScored && first >= 0 && end <= row.places.end;
   const bool in_vectors = is_whole && row.plan.alignment > 1;
   HeldPack<Holding, N> pack;
   if (in_vectors) {
@@ -24,7 +24,7 @@ __device__ __forceinline__ SectionRecord<T> fold_share(const SectionedRow<Holdin
     pack = row.places.template load<N>(row.topk, first + lane, lane_bits, N);
   } else {
     const std::int64_t own_first = max(first, std::int64_t{0}) + lane;
-    const int count = count_before<N>(min(end, row.places.length), own_first, lane_bits);
+    const int count = count_before<N>(min(end, row.places.end), own_first, lane_bits);
     pack = row.places.template load<N>(row.topk, own_first, lane_bits, count);
     offset += static_cast<int>(own_first - lane - first);
   }
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(plan::kFoldThreads, sizeof(T) == 4 ? 8 : 6)
   }
   if (!join_lane_records(record, plan.lane_bits, row.places.scaling) || item > last_item) return;
   // Places past the row's length are held as -inf, which ranks above a hidden place.
-  if (max(first, std::int64_t{0}) >= row.places.length) record.best = 0;
+  if (max(first, std::int64_t{0}) >= row.places.end) record.best = 0;
   row.records[section] = record;
 }
 

@@ -91,7 +91,7 @@ struct HeldPack {
     if constexpr (Holding::kScored) return place_of_ordinal(at(i));
     ops::Place<T> place;
     place.key = at(i);
-    ops::score<ops::LogSoftmax>(place, scaling);
+    ops::apply_gain(place, scaling);
     return place;
   }
 

@@ -12,21 +12,7 @@ inline constexpr bool kHasFastDoubles = true;
 inline constexpr bool kHasFastDoubles = false;
 #endif
 
-// An ordinal is a place's key in a form whose bits give its rank: zero and NaN are positive, there is one NaN, and a
-// hidden place has all bits set.
-template <class T>
-__device__ __forceinline__ T ordinal_of(const ops::Place<T>& place) {
-  const T key = place.key + T(0);
-  const T visible = key != key ? ops::key_of_rank<T>(~ops::Rank<T>{0}) : key;
-  return place.hidden ? ops::key_of_rank<T>(0) : visible;
-}
-
-template <class T>
-__device__ __forceinline__ ops::Rank<T> rank_of_ordinal(T ordinal) {
-  constexpr int kSignBit = 8 * sizeof(T) - 1;
-  const auto bits = std::bit_cast<std::make_signed_t<ops::Rank<T>>>(ordinal);
-  return bits ^ (bits >> kSignBit | ops::Rank<T>{1} << kSignBit);
-}
+using ops::ordinal_of, ops::rank_of_ordinal;
 
 template <class T>
 __device__ __forceinline__ ops::Place<T> place_of_ordinal(T ordinal) {

@@ -20,12 +20,6 @@ struct alignas(uint4) SectionRecord {
   }
 };
 
-// How many of N places 2^`step_bits` apart come before `end`.
-template <int N>
-__device__ __forceinline__ int count_before(std::int64_t end, std::int64_t first, int step_bits) {
-  return first < end ? static_cast<int>(min(((end - first - 1) >> step_bits) + 1, std::int64_t{N})) : 0;
-}
-
 template <class T>
 struct LongArguments {
   plan::LongRows plan;
@@ -45,7 +39,7 @@ struct SectionedRow {
         records(arguments.records + std::int64_t{row} * plan.sections.divisor()),
         early_places((static_cast<int>(places.starts[0]) & (plan.alignment - 1)) >> topk.rows[kScores].size_bits) {}
 
-  // That of the first section may be negative.
+  // A section's first place. It is negative for a first section that starts early, to be aligned.
   [[nodiscard]] __device__ __forceinline__ std::int64_t first_of(std::int64_t section) const {
     return (section << plan.section_bits) - early_places;
   }
@@ -61,7 +55,7 @@ struct SectionedRow {
     const std::int64_t first = max(first_of(section), std::int64_t{0}) + pack;
     const std::int64_t end = min(first_of(section + 1), topk.rows.width);
     const auto held = places.template load<plan::kTopkPack>(
-        topk, first, pack_bits(), count_before<plan::kTopkPack>(min(end, places.length), first, pack_bits()));
+        topk, first, pack_bits(), count_before<plan::kTopkPack>(min(end, places.end), first, pack_bits()));
     const int count = count_before<plan::kTopkPack>(end, first, pack_bits());
 #pragma unroll
     for (int i = 0; i < plan::kTopkPack; ++i) {

@@ -39,6 +39,7 @@ class StagedRows {
         count_(min(plan_.rows, topk_.rows.count - first_)) {}
 
   [[nodiscard]] __device__ int count() const { return count_; }
+  [[nodiscard]] __device__ T sink(int row) const { return Row::sink_of(topk_, first_ + min(row, count_ - 1)); }
   [[nodiscard]] __device__ Row& header(int row) const { return shared_at<Header>(0)[row].places; }
   [[nodiscard]] __device__ __forceinline__ Pack pack_at(int row, int number) const {
     Pack pack;
@@ -136,14 +137,14 @@ class StagedRows {
   template <bool kDense>
   [[nodiscard]] __device__ __forceinline__ Piece load_piece(const Row& places, int piece) const {
     return places.template load<kPiecePlaces, kDense>(topk_, piece * kPiecePlaces, 0,
-                                                      places.length - piece * kPiecePlaces);
+                                                      places.end - piece * kPiecePlaces);
   }
 
   __device__ __forceinline__ void copy_vectors() const {
     share_out(plan_.rows * plan_.pieces.divisor(), thread(), plan_.threads, [&](int item) {
       const auto [row, piece] = plan_.pieces.divide(item);
       const Row places = header(row);
-      if ((piece + 1) * kPiecePlaces <= places.length) {
+      if ((piece + 1) * kPiecePlaces <= places.end) {
         __pipeline_memcpy_async(vectors(row) + piece, global_at<uint4>(places.starts[0]) + piece, sizeof(uint4));
       } else {
         vectors(row)[piece] = load_piece<true>(places, piece).vector(0);

@@ -9,16 +9,18 @@
 namespace sumexp::gpu {
 
 template <class T>
-struct TopkArguments {
+struct TopkArguments : SettingsArguments<T> {
   explicit TopkArguments(const TopkCall& call)
-      : constants(ops::constants_for<T>(call.problem)),
-        settings(call.problem.settings),
-        rows(call.problem, call.selection) {}
+      : SettingsArguments<T>(call.problem), rows(call.problem, call.selection) {}
 
-  ops::Constants<T> constants;
-  RowSettings settings;
   plan::TopkRows rows;
 };
+
+// How many of N places 2^`step_bits` apart come before `end`.
+template <int N>
+__device__ __forceinline__ int count_before(std::int64_t end, std::int64_t first, int step_bits) {
+  return first < end ? static_cast<int>(min(((end - first - 1) >> step_bits) + 1, std::int64_t{N})) : 0;
+}
 
 template <class Value>
 __device__ __forceinline__ Value* global_at(std::int64_t address) {
@@ -34,7 +36,8 @@ __device__ __forceinline__ void prefetch_share(const plan::Prefetch& prefetch, i
   if (threadIdx.x == 0) prefetch_from(prefetch, prefetch.begin + std::int64_t{block} * prefetch.bytes);
 }
 
-// One instruction gives this and adds it to an address, where the compiler would rather spend two on a running sum.
+// Forces a wide multiply, which fuses with the addition to an address. The compiler's running sum takes two
+// instructions.
 __device__ __forceinline__ std::int64_t times(int a, int b) {
   std::int64_t product = std::int64_t{a} * b;
 #ifdef __CUDA_ARCH__
@@ -48,6 +51,8 @@ template <class Holding, class Index>
 struct TopkRow {
   using Held = typename Holding::Held;
   using T = typename Holding::T;
+  // A short row's bounds share a word of its header.
+  using Bound = std::conditional_t<sizeof(Index) == sizeof(int), std::int16_t, Index>;
 
   // Reads what earlier kernels may have written.
   __device__ __forceinline__ static TopkRow at(const TopkArguments<T>& arguments, int row) {
@@ -55,7 +60,8 @@ struct TopkRow {
     const Values values{rows, row};
     const ops::RowExtent extent = ops::read_extent(values, arguments.settings);
     TopkRow result{{rows.address_of(row, kScores)},
-                   static_cast<Index>(extent.length),
+                   static_cast<Bound>(extent.begin),
+                   static_cast<Bound>(extent.end),
                    ops::read_inputs(values, extent, arguments.settings, arguments.constants).scaling};
     if constexpr (Holding::kScored) {
       if (rows.has(kBias)) result.starts[1] = rows.address_of(row, kBias);
@@ -64,12 +70,20 @@ struct TopkRow {
     return result;
   }
 
-  // Reads `count` of N places 2^`step_bits` apart. With kDense, x has an axis stride of 1.
+  __device__ __forceinline__ static T sink_of(const TopkArguments<T>& arguments, int row) {
+    return arguments.rows.has(kSink) ? Values{arguments.rows, row}.template load<T>(kSink) : arguments.constants.sink;
+  }
+
+  // Reads the first `count` of N places 2^`step_bits` apart, less any before `begin`. With kDense, x has an axis stride
+  // of 1.
   template <int N, bool kDense = false>
   __device__ __forceinline__ HeldPack<Holding, N> load(const TopkArguments<T>& arguments, Index first, int step_bits,
                                                        int count) const {
     const plan::TopkRows& rows = arguments.rows;
-    const auto fetch = [&]<class Stored>(Slot slot, int which, Stored missing, auto&& keep) {
+    const int skipped = Holding::kScored ? count_before<N>(begin, first, step_bits) : 0;
+    const auto is_read = [&](int i) { return i >= skipped && i < count; };
+    const auto fetch = [&]<class Stored>(Stored missing, Slot slot, auto&& keep) {
+      const int which = !Holding::kScored || slot == kScores ? 0 : slot == kBias ? 1 : 2;
       const std::int64_t stride = (kDense ? 1 : rows[slot].axis_stride) * std::int64_t{sizeof(Stored)};
       std::int64_t address = starts[which] + static_cast<std::make_unsigned_t<Index>>(first) * stride;
       const std::int64_t step = stride << step_bits;
@@ -77,40 +91,20 @@ struct TopkRow {
 #pragma unroll
       for (int i = 0; i < N; ++i, address += kMultiplies ? 0 : step) {
         keep(i,
-             i < count ? *global_at<Stored>(address + (kMultiplies ? times(static_cast<int>(step), i) : 0)) : missing);
+             is_read(i) ? *global_at<Stored>(address + (kMultiplies ? times(static_cast<int>(step), i) : 0)) : missing);
       }
     };
     Held values[N];
     if constexpr (Holding::kScored) {
       ops::Place<T> places[N];
-      const auto fetch_floating = [&](Slot slot, int which, auto&& keep) {
-        visit_floating(rows[slot].dtype, [&](auto zero) {
-          fetch(slot, which, zero, [&](int i, auto value) { keep(places[i], convert<T>(value)); });
-        });
-      };
-      fetch_floating(kScores, 0, [](auto& place, T x) { place.key = x; });
-      if (arguments.settings.softcap != 0) {
-#pragma unroll
-        for (auto& place : places) ops::cap(place, arguments.constants);
-      }
-      if (rows.has(kBias)) {
-        fetch_floating(kBias, 1, [&](auto& place, T bias) { ops::score_with_bias(place, scaling, bias); });
-      } else {
-#pragma unroll
-        for (auto& place : places) ops::score<ops::LogSoftmax>(place, scaling);
-      }
-      if (const DType dtype = rows[kMask].dtype; rows.has(kMask)) {
-        visit_word(1 << rows[kMask].size_bits, [&](auto zero) {
-          fetch(kMask, 2, zero, [&](int i, auto word) { ops::hide(places[i], mask_hides(word, dtype)); });
-        });
-      }
+      load_places<Variant<ops::LogSoftmax, T, plan::kAnything>>(places, rows, arguments, scaling, fetch);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        places[i].hidden |= i >= count;
+        places[i].hidden |= !is_read(i);
         values[i] = ordinal_of(places[i]);
       }
     } else {
-      fetch(kScores, 0, HeldPack<Holding, N>::nothing(), [&](int i, Held value) { values[i] = value; });
+      fetch(HeldPack<Holding, N>::nothing(), kScores, [&](int i, Held value) { values[i] = value; });
     }
     HeldPack<Holding, N> pack;
     pack.assign(values);
@@ -119,15 +113,16 @@ struct TopkRow {
 
   // The result for a selected place.
   template <class Key>
-  __device__ __forceinline__ T value_of(const TopkArguments<T>& arguments, const Key& key,
-                                        const TopkState<T>& state) const {
+  __device__ __forceinline__ T value_of(const TopkArguments<T>& arguments, const Key& key, const TopkState<T>& state,
+                                        T sink) const {
     ops::Place<T> place = key.place();
-    ops::hide(place, static_cast<Index>(key.index()) >= length);
-    return ops::topk_value(place, state, {scaling}, arguments.constants, arguments.rows.selection.log);
+    ops::hide(place, static_cast<Index>(key.index()) >= end);
+    return ops::topk_value(place, state, {scaling, sink}, arguments.constants, arguments.rows.selection);
   }
 
   std::int64_t starts[Holding::kScored ? 3 : 1];  // the addresses of x, the bias and the mask
-  Index length;
+  Bound begin;                                    // 0 unless places are scored
+  Bound end;
   ops::Scaling<T> scaling;
 
  private:

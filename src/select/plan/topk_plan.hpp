@@ -10,8 +10,8 @@
 #include "sumexp/context.hpp"
 #include "sumexp/selection.hpp"
 
-// Cut a row into runs, and order them by their best places. The row's k best places then lie in its k best runs, ties
-// included. So a row is read once for its total and its runs' peaks, and at most about k runs again.
+// Cut a row into pieces, and order them by their best places. The row's k best places then lie in its k best pieces,
+// ties included. So a row is read once for its total and its pieces' peaks, and at most about k pieces again.
 namespace sumexp::plan {
 
 inline constexpr int kTopkPack = 8;                   // places, and keys, that a lane takes at a time
@@ -20,7 +20,7 @@ inline constexpr int kMostTopkThreads = 512;
 inline constexpr int kFoldThreads = 128;
 inline constexpr int kShortIndexBits = 13;  // that a float has to spare when it holds a half
 
-// The type in which a kernel holds places: x's own, or for scores with a cap, bias or mask, the accumulator.
+// The type in which a kernel holds places: x's own, or for scores with a cap, bias, mask or left edge, the accumulator.
 struct HeldType {
   DType dtype;
   bool is_scored;
@@ -38,7 +38,7 @@ struct Prefetch {
 };
 
 // A block stages whole rows in shared memory. A few lanes of a warp take each row through sorting networks, and its
-// runs are packs.
+// pieces are packs.
 struct ShortRows {
   HeldType held;
   int blocks;
@@ -64,7 +64,7 @@ struct ShortRows {
   int shared_bytes;
 };
 
-// One launch folds each run, called a section. In the next, a block for each row selects from the sections' records.
+// One launch folds each section of a row. In the next, a block for each row selects from the sections' records.
 struct LongRows {
   HeldType held;
   int section_bits;

@@ -15,7 +15,7 @@ TopkRows::TopkRows(const RowProblem& problem, const Selection& selection)
   for (int i = 0; i < kSlots; ++i) {
     const auto slot = static_cast<Slot>(i);
     const RowOperand& given = problem[slot];
-    if (position_of(slot) < 0 || !(slot == kQuery ? problem.settings.windowed : static_cast<bool>(given))) continue;
+    if ((kSlotsRead >> slot & 1U) == 0 || !problem.has(slot)) continue;
     slots |= 1U << slot;
     Operand& operand = operands[position_of(slot)] = {
         given, std::countr_zero<unsigned>(size_of(given.dtype)), given.axis_stride, given.strides[0], {}};
@@ -33,6 +33,7 @@ void for_each_slice(const RowProblem& problem, const std::function<bool(const Ro
   slice.rows[outermost] = half;
   for_each_slice(slice, fits, visitor);
   slice.rows[outermost] = problem.rows[outermost] - half;
+  slice.settings.window_begin += half * problem[kQuery].strides[outermost];
   slice.settings.window_end += half * problem[kQuery].strides[outermost];
   for (RowOperand& operand : slice.operands) {
     if (!operand) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <functional>
 
 #include "rows/problem.hpp"
@@ -19,25 +20,17 @@ struct TopkRows {
     std::int64_t jumps[kMaxRank - 2];  // how far the offset departs from a dimension's course each time it wraps
   };
 
-  static constexpr int kOperands = 7;
-  // Where a slot lies in `operands`, or -1.
-  static constexpr int position_of(Slot slot) {
-    switch (slot) {
-      case kScores: return 0;
-      case kResult: return 1;
-      case kTemperature: return 2;
-      case kLengths: return 3;
-      case kQuery: return 4;
-      case kBias: return 5;
-      case kMask: return 6;
-      default: return -1;
-    }
-  }
+  static constexpr unsigned kSlotsRead = 1U << kScores | 1U << kBias | 1U << kMask | 1U << kTemperature | 1U << kSink |
+                                         1U << kLengths | 1U << kQuery | 1U << kResult;
+  // Where one of those lies in `operands`.
+  static constexpr int position_of(Slot slot) { return std::popcount(kSlotsRead & ((1U << slot) - 1)); }
 
   TopkRows(const RowProblem& problem, const Selection& selection);
 
-  [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return position_of(slot) >= 0 && (slots >> slot & 1U) != 0; }
+  [[nodiscard]] SUMEXP_INLINE bool has(Slot slot) const { return ((slots & kSlotsRead) >> slot & 1U) != 0; }
   SUMEXP_INLINE const Operand& operator[](Slot slot) const { return operands[position_of(slot)]; }
+
+  [[nodiscard]] SUMEXP_INLINE DType dtype_in(Slot slot) const { return (*this)[slot].dtype; }
 
   [[nodiscard]] SUMEXP_INLINE std::int64_t offset_of(int row, Slot slot) const {
     const Operand& operand = (*this)[slot];
@@ -65,7 +58,7 @@ struct TopkRows {
   int wraps;  // the dimensions of rows, but for the outermost
   unsigned slots = 0;
   FastDivisor sizes[kMaxRank - 2];
-  Operand operands[kOperands];
+  Operand operands[std::popcount(kSlotsRead)];
 };
 
 // Halves the rows until a slice `fits`, or is one row, and calls `visitor` with each slice.

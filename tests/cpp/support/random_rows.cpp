@@ -11,11 +11,12 @@ RandomRows::RandomRows(Scenario& scenario, const Features& features) : scenario_
   rule.sign = features.sign;
   biases_.assign(shape.product(), 0);
   hidden_.assign(shape.product(), false);
-  choose_scaling(features.softcap);
-  if (features.masks && scenario.chance(0.55)) choose_masks();
+  choose_scaling();
+  if (scenario.chance(0.55)) choose_masks(features.all_scores);
   Values logits = random_logits();
   if (!x->broadcasted()) spoil(logits, features);
   assign_x(logits);
+  if (features.all_scores && scenario.chance(0.3)) choose_sink(features.broken_rows);
 }
 
 void RandomRows::choose_shape(bool several_axes) {
@@ -74,7 +75,7 @@ Dims RandomRows::broadcastable(Dims dims, bool may_drop_dimensions) {
   return dims;
 }
 
-void RandomRows::choose_scaling(bool may_cap) {
+void RandomRows::choose_scaling() {
   Scenario& random = scenario_;
   const auto temperature = [&] { return std::exp(random.uniform(-1.5, 2.5)); };
   temperatures_.assign(count(), 1);
@@ -88,13 +89,13 @@ void RandomRows::choose_scaling(bool may_cap) {
     temperatures_ = array.assigned(row_shape());
     rule.temperature_is_array = true;
   }
-  if (may_cap && random.chance(0.15)) options.softcap = rule.softcap = random.note("softcap", random.uniform(2, 50));
+  if (random.chance(0.15)) options.softcap = rule.softcap = random.note("softcap", random.uniform(2, 50));
 }
 
-void RandomRows::choose_masks() {
+void RandomRows::choose_masks(bool all_scores) {
   using enum DType;
   Scenario& random = scenario_;
-  if (random.chance(0.4)) {
+  if (all_scores && random.chance(0.4)) {
     const double hiding = random.one_of({0.0, 0.3});
     const DType dtype = random.chance(0.6) ? x->dtype() : random.floating_dtype();
     const Array& bias = random.input("bias", dtype, broadcastable(shape, true),
@@ -118,11 +119,11 @@ void RandomRows::choose_masks() {
     const Values keep = mask.assigned(shape);
     for (std::size_t i = 0; i < keep.size(); ++i) hidden_[i] = hidden_[i] || keep[i] == 0;
   }
-  if (row_shape().size() + 1 == shape.size()) choose_lengths();
-  rule.empty_is_zero = options.bias || options.mask || options.lengths || options.causal;
+  if (all_scores && row_shape().size() + 1 == shape.size()) choose_spans();
+  rule.empty_is_zero = options.bias || options.mask || options.lengths || options.causal || options.window;
 }
 
-void RandomRows::choose_lengths() {
+void RandomRows::choose_spans() {
   Scenario& random = scenario_;
   const auto length = [&] { return static_cast<double>(random.integer(-1 - width() / 8, width() + 1 + width() / 8)); };
   Values lengths(count(), kInf);
@@ -135,13 +136,58 @@ void RandomRows::choose_lengths() {
     options.lengths = array;
     lengths = array.assigned(row_shape());
   }
-  options.causal = axis > 0 && axis == shape.size() - 1 && random.note("causal", random.chance(0.4));
+  const bool has_queries = axis > 0 && axis == shape.size() - 1;
+  options.causal = has_queries && random.note("causal", random.chance(0.3));
+  Window window;
+  if (has_queries && random.chance(0.6)) {
+    const auto side = [&](const char* name) -> std::optional<std::int64_t> {
+      if (random.chance(0.2)) return {};
+      const std::int64_t reach = random.chance(0.5) ? random.log_uniform(1, width()) - 1 : random.integer(0, width());
+      return random.note(name, random.chance(0.15) ? -reach : reach);
+    };
+    options.window = window = {side("left"), side("right")};
+  }
   for (std::int64_t row = 0; row < count(); ++row) {
     for (std::int64_t j = 0; j < width(); ++j) {
-      const bool is_future = options.causal && j > row % shape[axis - 1] + width() - shape[axis - 1];
-      if (is_future || static_cast<double>(j) >= lengths[row]) hidden_[index(row, j)] = true;
+      const std::int64_t ahead = has_queries ? j - (row % shape[axis - 1] + width() - shape[axis - 1]) : 0;
+      const bool is_outside = (window.left && ahead < -*window.left) || (window.right && ahead > *window.right);
+      if (is_outside || (options.causal && ahead > 0) || static_cast<double>(j) >= lengths[row])
+        hidden_[index(row, j)] = true;
     }
   }
+}
+
+// Mostly near the scores, where it matters.
+void RandomRows::choose_sink(bool may_be_nan) {
+  Scenario& random = scenario_;
+  const double typical =
+      rule.score(values[random.integer(0, std::ssize(values) - 1)], temperatures_[0], 0, false).value;
+  const double centre = std::isfinite(typical) && random.chance(0.8) ? typical : 0;
+  const double spread = random.one_of({3.0, 3.0, 40.0});
+  const auto sink = [&]() -> double {
+    if (random.chance(0.1)) return may_be_nan && random.chance(0.3) ? kNan : -kInf;
+    return static_cast<float>(centre + spread * random.normal());
+  };
+  if (random.chance(0.3)) {
+    sinks_.assign(count(), random.note("sink", sink()));
+    options.sink = sinks_[0];
+    return;
+  }
+  const Array& array = random.input("sink", random.floating_dtype(), broadcastable(row_shape(), false), sink);
+  widen_for(array.dtype());
+  options.sink = array;
+  sinks_ = array.assigned(row_shape());
+}
+
+Distribution RandomRows::softmax(std::int64_t row) const {
+  std::vector<Score> all = scores(row);
+  if (!options.sink) return {all, rule};
+  // The highest score meets the sink after it has been divided by the temperature, which rounds it.
+  Real highest = -kInf;
+  for (const Score& score : all) highest = std::max(highest, score.value);
+  const Real epsilon = rule.accumulator == DType::float32 ? 0x1p-23 : 0x1p-52;
+  all.push_back({sinks_[row], temperatures_[row] != 1 && std::isfinite(highest) ? epsilon * std::abs(highest) : 0, 0});
+  return {all, rule};
 }
 
 Values RandomRows::random_logits() {

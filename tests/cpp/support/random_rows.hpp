@@ -7,8 +7,7 @@ namespace sumexp::test {
 // What a random problem may have.
 struct Features {
   bool several_axes = false;
-  bool masks = false;  // bias, mask, lengths and causal
-  bool softcap = true;
+  bool all_scores = false;   // bias, lengths, causal, window and sink, besides the mask
   bool broken_rows = false;  // with a visible NaN or +inf, or nothing but -inf
   bool minus_infinity = true;
   double sign = 1;
@@ -33,6 +32,8 @@ class RandomRows {
   void assign_x(const Values& new_values);
   [[nodiscard]] std::vector<Score> scores(std::int64_t row) const { return scores(row, values); }
   [[nodiscard]] std::vector<Score> scores(std::int64_t row, const Values& logits) const;
+  // With the sink as one more place, the last.
+  [[nodiscard]] Distribution softmax(std::int64_t row) const;
   // Makes the accumulator wide enough for `dtype`.
   void widen_for(DType dtype);
 
@@ -45,9 +46,10 @@ class RandomRows {
 
  private:
   void choose_shape(bool several_axes);
-  void choose_scaling(bool may_cap);
-  void choose_masks();
-  void choose_lengths();
+  void choose_scaling();
+  void choose_masks(bool all_scores);
+  void choose_spans();
+  void choose_sink(bool may_be_nan);
   void spoil(Values& logits, const Features& features);
   Dims broadcastable(Dims dims, bool may_drop_dimensions);
 
@@ -56,6 +58,7 @@ class RandomRows {
   std::vector<std::int64_t> row_starts_;
   std::vector<std::int64_t> place_offsets_;
   Values temperatures_;  // a row
+  Values sinks_;
   Values biases_;
   std::vector<bool> hidden_;
 };

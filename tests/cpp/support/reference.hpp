@@ -65,6 +65,8 @@ struct ScoreRule {
 struct Distribution {
   Distribution(const std::vector<Score>& scores, const ScoreRule& rule);
 
+  [[nodiscard]] bool is_empty() const { return logsumexp.value == -kInf; }
+
   std::vector<Bounded> p;
   std::vector<Bounded> log_p;
   Bounded logsumexp;

@@ -60,7 +60,7 @@ class Generator {
       problem.operands[slot] = operand(problem, slot, own, order, is_tidy);
     }
     problem.settings.windowed = below(4) == 0;
-    problem.settings.window_begin = -(std::int64_t{1} << 40);
+    problem.settings.window_begin = -up_to(2 * most_places);
     if (!problem[kOut] && below(2) == 0) problem.op = RowOp::logsumexp;
     if (problem[kOut] && below(4) == 0) problem.op = RowOp::cross_entropy;  // which has the looping kernel
     return problem;

@@ -14,7 +14,7 @@ constexpr std::int64_t padded(std::int64_t count) {
   return (ceil_div(count, kLine) | 1) * kLine;
 }
 
-// Cuts arrays from the thread's scratch memory.
+// Hands out arrays from the thread's scratch memory.
 class Arena {
  public:
   // Calls `cut(arena)` twice: to learn the size, and to hand out the memory.

@@ -33,16 +33,17 @@ Block<T>::Block(const RowProblem& problem, const Tiling& tiling, int spare_field
     } else if (problem[kOut]) {
       planes_[kOutPlane] = is_backward(problem.op) ? planes_[kFirst] : arena.take<T>(plane_size);
     }
-    if (problem[kOut] && problem.settings.softcap != 0) planes_[kSlopePlane] = arena.take<T>(plane_size);
+    if (problem[kOut] && problem.settings.transforms_x()) planes_[kSlopePlane] = arena.take<T>(plane_size);
     planes_[kSparePlane] = arena.take<T>(std::max(plane_size, spare_fields * row_pitch_));
   });
 }
 
 template <class T>
-SUMEXP_INLINE Patch Block<T>::patch_of(Slot slot, int places) const {
+SUMEXP_INLINE Patch Block<T>::patch_of(Slot slot, ops::Range places) const {
   const RowOperand& operand = problem_[slot];
-  void* data = element(operand, this->offset(slot) + first_place_ * operand.axis_stride);
-  const Patch patch{data, operand.dtype, tile_.rows, places, run_stride(slot), operand.axis_stride, slot == kMask};
+  void* data = element(operand, this->offset(slot) + (first_place_ + places.begin) * operand.axis_stride);
+  const Patch patch{
+      data, operand.dtype, tile_.rows, places.end - places.begin, run_stride(slot), operand.axis_stride, slot == kMask};
   return tiling_.along ? patch : transposed(patch);
 }
 
@@ -59,13 +60,14 @@ SUMEXP_INLINE bool Block<T>::is_used_in_place(Slot slot, const Patch& patch) con
 template <class T>
 SUMEXP_INLINE Plane<const T> Block<T>::load_operand(Slot slot) const {
   if (!problem_[slot]) return {};
-  Patch patch = patch_of(slot, this->needed_places_);
-  if (is_used_in_place(slot, patch)) return {static_cast<const T*>(patch.data), patch.line_stride};
+  const int begin = this->needed_.begin;  // 0 unless vectors run along rows
+  Patch patch = patch_of(slot, this->needed_);
+  if (is_used_in_place(slot, patch)) return {static_cast<const T*>(patch.data) - begin, patch.line_stride};
   // A broadcast line is loaded once. Scoring overwrites the scores and the mask, so it goes where that happens last.
   const bool is_broadcast = patch.line_stride == 0 && patch.lines > 1;
   const Plane<T> to = is_broadcast ? Plane<T>{plane(slot).line(patch.lines - 1), 0} : plane(slot);
   if (is_broadcast) patch.lines = 1;
-  load_patch(patch, to, planes_[kSparePlane]);
+  load_patch(patch, Plane<T>{to.data + begin, to.pitch}, planes_[kSparePlane]);
   return to;
 }
 
@@ -82,7 +84,9 @@ SUMEXP_INLINE Lookahead Block<T>::lookahead(Slot slot, std::int64_t offset) cons
 template <class T>
 SUMEXP_INLINE Lookahead Block<T>::next_tile_of(Slot slot) const {
   const std::int64_t end = first_place_ + tile_.places;
-  return lookahead(slot, end == problem_.width ? this->step_to_next_block(slot) : end * problem_[slot].axis_stride);
+  const std::int64_t stride = problem_[slot].axis_stride;
+  const std::int64_t skipped = slot == kOut ? 0 : this->needed_.begin * stride;  // the next rows' windows start nearby
+  return lookahead(slot, end == problem_.width ? this->step_to_next_block(slot) + skipped : end * stride);
 }
 
 template <class T>
@@ -92,10 +96,11 @@ SUMEXP_INLINE Lookahead Block<T>::out_from(int place) const {
 
 template <class T>
 void Block<T>::load_piece(std::int64_t piece) {
-  Scoring<T> scoring{.capped = problem_.settings.softcap != 0, .lengths = this->clip_to_piece(piece)};
+  Scoring<T> scoring{.transforms = problem_.settings.transforms_x(), .spans = this->clip_to_piece(piece)};
   scoring.mask = load_operand(kMask);
   const bool is_mask_shared = tiling_.along && scoring.mask && (scoring.mask.pitch == 0 || tile_.rows == 1);
-  if (is_mask_shared && !this->trim_by_mask(scoring.mask.data)) scoring.mask = {};
+  // A loss has to see its target, even a hidden one.
+  if (is_mask_shared && !problem_[kTarget] && !this->trim_by_mask(scoring.mask.data)) scoring.mask = {};
   scoring.bias = load_operand(kBias);
   tile_.keys = load_operand(kScores);
   tile_.first = load_operand(kFirst);
@@ -110,10 +115,11 @@ void Block<T>::load_piece(std::int64_t piece) {
   tile_.weights = {};
   tile_.weight_peaks = {};
 
-  if (scoring.bias || scoring.mask || scoring.lengths) scoring.keep = plane(kMask);
-  if (!scoring.keep && !scoring.capped) return;
+  if (scoring.bias || scoring.mask || scoring.spans) scoring.keep = plane(kMask);
+  if (!scoring.keep && !scoring.transforms) return;
   if (scoring.bias || scoring.mask) scoring.ahead = next_tile_of(scoring.bias ? kBias : kMask);
   scoring.keys = plane(kScores);
+  if (problem_.op == RowOp::kl_divergence) scoring.first = plane(kFirst);
   scoring.gains = unit_gains_;
   scoring.slope = plane(kSlopePlane);
   apply_scores(tile_, scoring, tiling_.along);
@@ -121,7 +127,7 @@ void Block<T>::load_piece(std::int64_t piece) {
 
 template <class T>
 void Block<T>::open_out() {
-  const Patch patch = patch_of(kOut, tile_.places);
+  const Patch patch = patch_of(kOut, {0, tile_.places});
   const bool is_direct = is_used_in_place(kOut, patch);
   tile_.out = is_direct ? Plane<T>{static_cast<T*>(patch.data), patch.line_stride} : plane(kOutPlane);
   tile_.emit_ahead = {is_direct ? next_tile_of(kOut) : out_from(0), tile_.fold_ahead.first};
@@ -144,7 +150,7 @@ void Block<T>::fold_before_emitting(bool keeps_weights) {
 
 template <class T>
 bool Block<T>::writes_out_directly() const {
-  return is_used_in_place(kOut, patch_of(kOut, tiling_.places));
+  return is_used_in_place(kOut, patch_of(kOut, {0, tiling_.places}));
 }
 
 template <class T>
@@ -163,7 +169,7 @@ void Block<T>::take_weights_from_out(const T* peaks) {
 template <class T>
 void Block<T>::close_out() {
   if (tile_.out.data != planes_[kOutPlane]) return;
-  store_patch<T>(tile_.out, patch_of(kOut, tile_.places), planes_[kSparePlane]);
+  store_patch<T>(tile_.out, patch_of(kOut, {0, tile_.places}), planes_[kSparePlane]);
 }
 
 template <class T>

@@ -39,7 +39,7 @@ class Block : public BlockRows<T> {
   enum PlaneName : std::uint8_t { kOutPlane = kOut, kSlopePlane, kSparePlane, kPlanes };
 
   [[nodiscard]] Plane<T> plane(int name) const { return {planes_[name], pitch_}; }
-  [[nodiscard]] Patch patch_of(Slot slot, int places) const;
+  [[nodiscard]] Patch patch_of(Slot slot, ops::Range places) const;
   [[nodiscard]] Patch patch_of_fields(Slot slot, std::int64_t first, int fields) const;
   [[nodiscard]] bool is_used_in_place(Slot slot, const Patch& patch) const;
   [[nodiscard]] Plane<const T> load_operand(Slot slot) const;

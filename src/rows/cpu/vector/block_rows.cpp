@@ -48,8 +48,8 @@ template <class T>
 void BlockRows<T>::take_memory(Arena& arena) {
   tile_.inputs = {arena.take<T>(kFieldsOf<ops::RowInputs<T>, T> * row_pitch_), row_pitch_};
   tile_.target = targets_ = arena.take<T>(row_pitch_);
-  tile_.visible = visible_ = arena.take<int>(row_pitch_);
-  lengths_ = arena.take<T>(row_pitch_);
+  tile_.visible = visible_ = arena.take<ops::Range>(row_pitch_);
+  spans_ = {arena.take<T>(2 * row_pitch_), row_pitch_};
   extents_ = arena.take<ops::RowExtent>(tiling_.rows);
 }
 
@@ -102,8 +102,7 @@ template <class T>
 #pragma GCC unroll 8
     for (int index = kTemperature; index <= kSecondUpstream; ++index) {
       const auto slot = static_cast<Slot>(index);
-      reader.sources[slot - kTemperature] = {problem_[slot], slot == kQuery ? settings.windowed : bool(problem_[slot]),
-                                             offset(slot), run_stride(slot)};
+      reader.sources[slot - kTemperature] = {problem_[slot], problem_.has(slot), offset(slot), run_stride(slot)};
     }
     for (; reader.row < count; ++reader.row) {
       const ops::RowExtent extent = extents[reader.row] = ops::read_extent(reader, settings);
@@ -117,40 +116,43 @@ template <class T>
 }
 
 template <class T>
-const T* BlockRows<T>::clip_to_piece(std::int64_t piece) {
+Plane<const T> BlockRows<T>::clip_to_piece(std::int64_t piece) {
   const std::int64_t first = first_place_ = piece * tiling_.places;
   const int places = tile_.places = static_cast<int>(std::min<std::int64_t>(tiling_.places, problem_.width - first));
   const int rows = tile_.rows;
-  const auto clipped = [=](std::int64_t length) {
-    return static_cast<int>(std::clamp<std::int64_t>(length - first, 0, places));
-  };
-  int shortest = clipped(extents_[0].length);
-  int longest = shortest;
+  ops::Range any = extents_[0].among(first, places);  // covers what some row sees
+  int fewest = any.end - any.begin;
   if (rows_differ_) {
     for (int row = 0; row < rows; ++row) {
-      const int visible = visible_[row] = clipped(extents_[row].length);
+      const ops::Range visible = visible_[row] = extents_[row].among(first, places);
       const auto target = static_cast<std::uint64_t>(extents_[row].target - first);
-      targets_[row] = static_cast<T>(target < static_cast<std::uint64_t>(visible) ? static_cast<int>(target) : -1);
-      shortest = std::min(shortest, visible);
-      longest = std::max(longest, visible);
+      targets_[row] = static_cast<T>(target < static_cast<std::uint64_t>(visible.end) ? static_cast<int>(target) : -1);
+      any = {std::min(any.begin, visible.begin), std::max(any.end, visible.end)};
+      fewest = std::min(fewest, visible.end - visible.begin);
     }
-  } else if (tiling_.along || shortest < places) {
-    std::fill_n(visible_, rows, shortest);
+  } else if (tiling_.along || fewest < places) {
+    std::fill_n(visible_, rows, any);
   }
-  needed_places_ = tiling_.along ? longest : places;
-  if (tiling_.along || shortest == places) return nullptr;
-  for (int row = 0; row < rows; ++row) lengths_[row] = static_cast<T>(visible_[row]);
-  return lengths_;
+  needed_ = tiling_.along ? any : ops::Range{0, places};
+  if (tiling_.along || fewest == places) return {};
+  for (int row = 0; row < rows; ++row) {
+    spans_.line(0)[row] = static_cast<T>(visible_[row].begin);
+    spans_.line(1)[row] = static_cast<T>(visible_[row].end);
+  }
+  return spans_;
 }
 
 template <class T>
 bool BlockRows<T>::trim_by_mask(const T* mask) {
   const Vector<T> zero(T{0});
-  int length = needed_places_;
+  mask += needed_.begin;
+  int length = needed_.end - needed_.begin;
   while (length >= kLanes<T> && lane_bits(load(mask + length - kLanes<T>) != zero) == 0) length -= kLanes<T>;
   while (length > 0 && mask[length - 1] == 0) --length;
-  needed_places_ = length;
-  for (int row = 0; row < tile_.rows; ++row) visible_[row] = std::min(visible_[row], length);
+  needed_.end = needed_.begin + length;
+  for (int row = 0; row < tile_.rows; ++row) {
+    visible_[row] = {std::min(visible_[row].begin, needed_.end), std::min(visible_[row].end, needed_.end)};
+  }
   bool hides = false;
   for_each_vector<T>(length, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
     hides |= lane_bits(load(mask + index, span) == zero && first_lanes<T>(std::min(length - index, kLanes<T>))) != 0;

@@ -29,15 +29,15 @@ class BlockRows {
   ~BlockRows() = default;
 
   [[nodiscard]] std::int64_t run_stride(Slot slot) const { return problem_[slot].strides[tiling_.run_dim]; }
-  // A guess that is right but where a dimension beyond the second moves on.
+  // For prefetching only: it is wrong where the next block steps along a third row dimension.
   [[nodiscard]] std::int64_t step_to_next_block(Slot slot) const {
     const bool ends_run = tiling_.run_dim == 0 && first_row_ + tile_.rows == problem_.rows[0];
     return ends_run ? problem_[slot].strides[1] - first_row_ * run_stride(slot) : tile_.rows * run_stride(slot);
   }
   void take_memory(Arena& arena);
 
-  // Sets the tile's places. Returns each row's length within them, if vectors run across rows and some are cut short.
-  const T* clip_to_piece(std::int64_t piece);
+  // Sets the tile's places. Returns Scoring::spans.
+  Plane<const T> clip_to_piece(std::int64_t piece);
   // Cuts rows short where a mask that they share hides all the rest. Returns whether it hides anything before that.
   bool trim_by_mask(const T* mask);
 
@@ -46,22 +46,22 @@ class BlockRows {
   const std::int64_t row_pitch_;
   Tile<T> tile_;
   std::int64_t first_place_ = 0;
-  int needed_places_ = 0;  // of the tile, which have to be loaded
+  ops::Range needed_{};  // the places of the tile that have to be loaded
 
  private:
   void read_rows(int count);
   void read_shared_values();
 
   ops::Constants<T> constants_;
-  // In what is known of them before any place is read.
+  // Whether rows, or runs of them, differ in what is known before any place is read.
   bool rows_differ_;
   bool runs_differ_;
   std::int64_t block_ = -2;
   std::int64_t first_row_ = 0;                  // within its run
   std::array<std::int64_t, kSlots> origins_{};  // of the run
   ops::RowExtent* extents_ = nullptr;
-  int* visible_ = nullptr;
-  T* lengths_ = nullptr;
+  ops::Range* visible_ = nullptr;
+  Plane<T> spans_;
   T* targets_ = nullptr;
 };
 

@@ -43,11 +43,13 @@ SUMEXP_INLINE void emit_band(const Band<Rows, kStrips, Span>& band, const Tile<T
   } else {
     for_each_single(band, 0, emit_batch);
   }
-  const int visible = band[0].visible();
-  if (Rows::kAlong && visible < tile.places) {
-    for_each_vector<T>(tile.places - visible, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-      band[0].write(ops::constant<V>(Op::kHiddenValue), visible + index, span);
-    });
+  if (Rows::kAlong && band[0].visible() < tile.places) {
+    const int begin = band[0].begin();
+    for (const ops::Range hidden : {ops::Range{-begin, 0}, ops::Range{band[0].visible(), tile.places - begin}}) {
+      for_each_vector<T>(hidden.end - hidden.begin, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+        band[0].write(ops::constant<V>(Op::kHiddenValue), hidden.begin + index, span);
+      });
+    }
   }
   ahead.end_strip<Rows::kAlong>();
 }

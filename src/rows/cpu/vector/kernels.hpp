@@ -5,7 +5,7 @@
 
 namespace sumexp::host::SUMEXP_TARGET {
 
-inline constexpr int kMostStateFields = 7;
+inline constexpr int kMostStateFields = 8;
 inline constexpr int kMostRowFields = 6;
 
 template <class Op>

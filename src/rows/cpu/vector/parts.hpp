@@ -32,7 +32,7 @@ class Parts {
         fields_(kernels_for<T>(problem.op, tiling).state_fields),
         states_(allocate_bytes(blocks * count_ * fields_ * tiling.rows * sizeof(T), cpu(), nullptr)) {}
 
-  // A block.
+  // Parts in each block.
   [[nodiscard]] std::int64_t count() const { return count_; }
 
   // Calls `body(worker, part)` on several threads, each with a worker from `make()` that has moved to the block.

@@ -4,32 +4,41 @@ namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
 // Returns whether it hid any place.
-template <class T, bool kAlong, bool kCapped>
+template <class T, bool kAlong, bool kTransforms, int kPeaks>
 bool score_lines(const Tile<T> tile, const Scoring<T> scoring) {
   using V = Vector<T>;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
   Lookahead ahead = scoring.ahead;
+  const ops::ScoreSteps steps{kTransforms, bool(scoring.bias), bool(scoring.mask)};
   V kept(T{1});
   for (int line = 0; line < (kAlong ? tile.rows : tile.places); ++line) {
     auto scaling = load_fields<ops::Scaling<V>, true>(tile.inputs, kAlong ? line : 0);
-    for_each_vector<T>(kAlong ? tile.visible[line] : tile.rows, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+    const ops::Range range = kAlong ? tile.visible[line] : ops::Range{0, tile.rows};
+    for_each_vector<T>(range.end - range.begin, [&](int offset, auto span) SUMEXP_INLINE_LAMBDA {
+      const int index = range.begin + offset;
+      const auto get = [&](Plane<const T> plane) SUMEXP_INLINE_LAMBDA { return load(plane.line(line) + index, span); };
+      const auto put = [&](V value, Plane<T> plane) SUMEXP_INLINE_LAMBDA {
+        if (plane) store(value, plane.line(line) + index, span);
+      };
       if constexpr (!kAlong) scaling.gain = load_fields<ops::Scaling<V>, false>(tile.inputs, index).gain;
-      ops::Place<V> place;
-      if (tile.keys) place.key = load(tile.keys.line(line) + index, span);
-      if constexpr (kCapped) {
-        ops::cap(place, constants);
-        if (scoring.slope) store(place.cap_slope, scoring.slope.line(line) + index);
+      ops::Place<V> places[1];
+      ops::Place<V>& place = places[0];
+      if (tile.keys) place.key = get(tile.keys);
+      if constexpr (kPeaks == 2) place.first = get(tile.first);
+      ops::score<kPeaks>(places, steps, scaling, constants, [&](auto slot, auto take) SUMEXP_INLINE_LAMBDA {
+        if constexpr (slot == kBias) take(place, get(scoring.bias));
+        if constexpr (slot == kMask) take(place, get(scoring.mask) == V(T{0}));
+      });
+      if (!kAlong && scoring.spans) {
+        const V here(static_cast<T>(line));
+        ops::hide<kPeaks>(place,
+                          here < load(scoring.spans.line(0) + index) || load(scoring.spans.line(1) + index) <= here);
       }
-      if (scoring.bias) {
-        ops::score_with_bias(place, scaling, load(scoring.bias.line(line) + index, span));
-      } else {
-        ops::score<ops::RowOpDefaults>(place, scaling);
-      }
-      if (scoring.mask) ops::hide(place, load(scoring.mask.line(line) + index, span) == V(T{0}));
-      if (!kAlong && scoring.lengths) ops::hide(place, load(scoring.lengths + index) <= V(static_cast<T>(line)));
-      if (scoring.keys) store(place.key, scoring.keys.line(line) + index);
       const V keep = select(place.hidden, V(T{0}), V(T{1}));
-      if (scoring.keep) store(keep, scoring.keep.line(line) + index);
+      put(place.key, scoring.keys);
+      put(keep, scoring.keep);
+      if constexpr (kPeaks == 2) put(place.first, scoring.first);
+      if constexpr (kTransforms) put(place.cap_slope, scoring.slope);
       kept = min(kept, keep);
       ahead.advance<kAlong, 1>();
     });
@@ -42,10 +51,14 @@ bool score_lines(const Tile<T> tile, const Scoring<T> scoring) {
 
 template <class T>
 void apply_scores(Tile<T>& tile, const Scoring<T>& scoring, bool along) {
-  const auto score = along ? (scoring.capped ? score_lines<T, true, true> : score_lines<T, true, false>)
-                           : (scoring.capped ? score_lines<T, false, true> : score_lines<T, false, false>);
-  const bool hides = score(tile, scoring);
+  const auto score_with = [&]<int kPeaks>() {
+    return along ? (scoring.transforms ? score_lines<T, true, true, kPeaks> : score_lines<T, true, false, kPeaks>)
+                 : (scoring.transforms ? score_lines<T, false, true, kPeaks> : score_lines<T, false, false, kPeaks>);
+  };
+  const bool hides =
+      (scoring.first ? score_with.template operator()<2>() : score_with.template operator()<1>())(tile, scoring);
   tile.keys = scoring.keys;
+  if (scoring.first) tile.first = scoring.first;
   tile.keep = hides ? scoring.keep : Plane<T>{};
   tile.slope = scoring.slope;
   for (int row = 0; row < tile.rows; row += kLanes<T>) store(Vector<T>(T{1}), scoring.gains + row);

@@ -8,6 +8,7 @@
 namespace sumexp::host::SUMEXP_TARGET {
 
 // One row of a tile if vectors run along rows, or else as many rows as there are lanes: a sequence of vectors.
+// Indices count from the first visible place.
 // `first`, `second` and `out` hold Stored. Vectors across rows may be Partial too, in a tile's last strips.
 template <class Operation, class Accumulator, bool kRunsAlong, class Stored = Accumulator>
 class Strip {
@@ -23,7 +24,8 @@ class Strip {
   SUMEXP_INLINE Strip(const Tile<T>& tile, int row)
       : tile_(tile),
         row_(row),
-        visible_(kAlong ? tile.visible[row] : tile.places),
+        begin_(kAlong ? tile.visible[row].begin : 0),
+        visible_(kAlong ? tile.visible[row].end - begin_ : tile.places),
         scaling_(per_row<ops::Scaling<V>>(tile.inputs)) {
     scaling_.gain = per_row<V>(Plane<const T>{tile.gains, 0});
     if constexpr (Op::kHasTarget) target_ = kAlong ? V(tile.target[row]) - lane_numbers<T>() : load(tile.target + row);
@@ -31,6 +33,7 @@ class Strip {
 
   [[nodiscard]] SUMEXP_INLINE const ops::Scaling<V>& scaling() const { return scaling_; }
   [[nodiscard]] SUMEXP_INLINE int row() const { return row_; }
+  [[nodiscard]] SUMEXP_INLINE int begin() const { return Op::kIsSoftmaxFamily ? begin_ : 0; }
   [[nodiscard]] SUMEXP_INLINE int visible() const { return visible_; }
   // The places that fill whole vectors.
   [[nodiscard]] SUMEXP_INLINE int whole() const { return visible_ & -kStep; }
@@ -45,7 +48,7 @@ class Strip {
 
   template <class Element>
   [[nodiscard]] SUMEXP_INLINE Element* at(Plane<Element> plane, int index) const {
-    return kAlong ? plane.line(row_) + index : plane.line(index) + row_;
+    return kAlong ? plane.line(row_) + begin() + index : plane.line(index) + row_;
   }
 
   template <class Span>
@@ -57,12 +60,8 @@ class Strip {
   template <bool kPlain = false, class Span>
   [[nodiscard]] SUMEXP_INLINE ops::Place<V> read(int index, Span span) const {
     ops::Place<V> place = load_place<kPlain>(index, span);
-    ops::score<Op>(place, scaling_);
-    if constexpr (kAlong && std::is_same_v<Span, Partial>) {
-      const VectorMask<T> beyond = !first_lanes<T>(span.count);
-      ops::hide(place, beyond);
-      if constexpr (Op::kPeaks == 2) place.first = select(beyond, place.key, place.first);
-    }
+    ops::apply_gain<Op::kPeaks>(place, scaling_);
+    if constexpr (kAlong && std::is_same_v<Span, Partial>) ops::hide<Op::kPeaks>(place, !first_lanes<T>(span.count));
     return place;
   }
 
@@ -111,6 +110,7 @@ class Strip {
 
   const Tile<T>& tile_;
   int row_;
+  int begin_;
   int visible_;
   ops::Scaling<V> scaling_;
   V target_ = V(T{0});  // less each lane's place within a vector

@@ -61,10 +61,10 @@ struct Tile {
   Lookaheads emit_ahead;
 
   // One value a row.
-  Plane<T> inputs;          // ops::RowInputs
-  const T* gains = {};      // that the keys still lack
-  const int* visible = {};  // places, if vectors run along rows
-  const T* target = {};     // a place of the tile, or -1
+  Plane<T> inputs;                 // ops::RowInputs
+  const T* gains = {};             // that the keys still lack
+  const ops::Range* visible = {};  // if vectors run along rows
+  const T* target = {};            // a place of the tile, or -1
 
   const T* weight_peaks = {};  // under which the weights were taken, unless the row's own
 

@@ -88,7 +88,7 @@ __device__ __forceinline__ void store_box(const plan::Staging& staging, const pl
       *as_global<uint4>(global) = *shared_at<uint4>(shared);
     });
   }
-  // From the last thread down, since the first hands over a run.
+  // The last threads take these, since the first is busy with a bulk copy.
   SUMEXP_NO_UNROLL
   for (int index = threads - 1 - thread; index < staging.loose_elements; index += threads) {
     const plan::Element element = plan::loose_element<false>(staging, box, index);

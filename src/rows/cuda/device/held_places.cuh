@@ -35,8 +35,8 @@ class HeldPlaces {
     }
   }
 
-  __device__ __forceinline__ void hide_from(int kept, int target) {
-    visible_turns_ = min(turns_, turns_below(kept));
+  __device__ __forceinline__ void hide_outside(plan::Range visible, int target) {
+    visible_turns_ = bits_of({turns_below(visible.begin), turns_below(visible.end)});
     target_turn_ = target >= 0 && (target & (map_.lanes() - 1)) == lane_ ? target >> map_.lane_bits : -1;
   }
 
@@ -80,13 +80,13 @@ class HeldPlaces {
 
   __device__ __forceinline__ void score(int first, ops::Place<T> (&places)[kPack],
                                         const ops::Scaling<T>& scaling) const {
-    load_places<Variant>(places, arguments_, scaling, [&](Input /*stored*/, Slot slot, auto&& keep) {
+    load_places<Variant>(places, arguments_.plan, arguments_, scaling, [&](Input /*stored*/, Slot slot, auto&& keep) {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) keep(i, held_[slot][first + i]);
     });
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      leave_out<Op>(places[i], first + i >= visible_turns_);
+      ops::hide<Op::kPeaks>(places[i], (visible_turns_ & 1U << (first + i)) == 0);
       places[i].is_target = Op::kHasTarget && first + i == target_turn_;
     }
   }
@@ -96,7 +96,7 @@ class HeldPlaces {
   int lane_;
   int places_;
   int turns_;
-  int visible_turns_ = 0;
+  unsigned visible_turns_ = 0;  // a bit for each
   int target_turn_ = -1;
   Input held_[kSecond + 1][plan::kMostHeld];
 };

@@ -93,7 +93,7 @@ class Lane {
   using InGroups = Accessed<kMayGroup ? Access::in_groups : Access::singly>;
   using ToGlobal = Accessed<Access::to_global>;
 
-  // As large as the registers allow. The loops must also fit the instruction cache.
+  // Packs are as large as the registers and the instruction cache allow.
   static constexpr bool kHasOneInput =
       !Variant::may_have(kBias) && !Reading::may_have(kMask) && !Variant::kGeneral && Op::kOperands == 0;
   static constexpr int kPack = (kHasOneInput ? 16 : 8) / (sizeof(T) == 8 ? 2 : 1);
@@ -110,7 +110,7 @@ class Lane {
   template <bool kIsScored = true, Access kAccess, int N>
   __device__ __forceinline__ void load(Accessed<kAccess> /*access*/, int place, ops::Place<T> (&places)[N]) const {
     constexpr bool kGroups = kAccess == Access::in_groups;
-    load_places<Reading, kIsScored>(places, arguments_, row_.inputs.scaling,
+    load_places<Reading, kIsScored>(places, plan_, arguments_, row_.inputs.scaling,
                                     [&]<class Stored>(Stored, Slot slot, auto&& keep) {
                                       source_.template fetch<Stored, N, kGroups>(slot, place, keep);
                                     });

@@ -15,42 +15,39 @@ __device__ __forceinline__ bool mask_hides(Word word, DType dtype) {
   return static_cast<Word>(word << (is_floating(dtype) ? 1 : 0)) == 0;
 }
 
-// Loads the places, and scores them unless `kIsScored` is false. `fetch(Stored{}, slot, keep)` calls `keep(i, value)`
-// with each one's element of an operand.
-template <class Variant, bool kIsScored = true, int N, class Plan, class Fetch, class T = typename Variant::T>
-__device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const TileArguments<T, Plan>& arguments,
-                                            const ops::Scaling<T>& scaling, Fetch&& fetch) {
-  const plan::LaunchPlan& plan = arguments.plan;
-  const auto load = [&]<Slot kSlot>(std::integral_constant<Slot, kSlot>, auto&& keep) {
+// Loads the places, and scores them unless `kIsScored` is false. `operands` say which slots there are, and their
+// dtypes. `fetch(Stored{}, slot, keep)` calls `keep(i, value)` with each place's element of an operand.
+template <class Variant, bool kIsScored = true, int N, class Operands, class Fetch, class T = typename Variant::T>
+__device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const Operands& operands,
+                                            const SettingsArguments<T>& arguments, const ops::Scaling<T>& scaling,
+                                            Fetch&& fetch) {
+  const auto read = [&]<Slot kSlot>(SlotTag<kSlot>, auto&& take) {
     if constexpr (Variant::may_have(kSlot)) {
-      if (!Variant::reads(plan, kSlot)) return;
-      Variant::template visit_storage<kSlot>(
-          plan, [&](auto stored) { fetch(stored, kSlot, [&](int i, auto value) { keep(places[i], value); }); });
+      if (!Variant::reads(operands, kSlot)) return;
+      const auto meaning = [&](auto value) {
+        if constexpr (kSlot == kMask) {
+          return mask_hides(value, operands.dtype_in(kMask));
+        } else {
+          return convert<T>(value);
+        }
+      };
+      Variant::template visit_storage<kSlot>(operands, [&](auto stored) {
+        fetch(stored, kSlot, [&](int i, auto value) { take(places[i], meaning(value)); });
+      });
     }
   };
-  load(std::integral_constant<Slot, kScores>{}, [](auto& place, auto value) { place.key = convert<T>(value); });
-  load(std::integral_constant<Slot, kFirst>{}, [](auto& place, auto value) { place.first = convert<T>(value); });
-  load(std::integral_constant<Slot, kSecond>{}, [](auto& place, auto value) { place.second = convert<T>(value); });
-  if (Variant::kGeneral && Variant::may_have(kScores) && arguments.caps) {
-#pragma unroll
-    for (auto& place : places) ops::cap(place, arguments.constants);
+  read(SlotTag<kScores>{}, [](auto& place, T value) { place.key = value; });
+  read(SlotTag<kFirst>{}, [](auto& place, T value) { place.first = value; });
+  read(SlotTag<kSecond>{}, [](auto& place, T value) { place.second = value; });
+  if constexpr (kIsScored) {
+    const ops::ScoreSteps steps{Variant::kGeneral && Variant::may_have(kScores) && arguments.transforms_x,
+                                Variant::reads(operands, kBias), Variant::reads(operands, kMask)};
+    ops::score<Variant::Op::kPeaks>(places, steps, scaling, arguments.constants, read);
   }
-  if (kIsScored && !Variant::reads(plan, kBias)) {
-#pragma unroll
-    for (auto& place : places) ops::score<typename Variant::Op>(place, scaling);
-  }
-  load(std::integral_constant<Slot, kBias>{},
-       [&](auto& place, auto bias) { ops::score_with_bias(place, scaling, convert<T>(bias)); });
-  load(std::integral_constant<Slot, kMask>{},
-       [&](auto& place, auto word) { ops::hide(place, mask_hides(word, plan.dtypes[kMask])); });
 }
 
-// Leaves a place out of the fold, for one that only fills a pack.
-template <class Op, class T>
-__device__ __forceinline__ void leave_out(ops::Place<T>& place, bool is_out) {
-  ops::hide(place, is_out);
-  if (Op::kPeaks == 2 && is_out) place.first = place.key;
-}
+// A bit for each place of a range below 32.
+__device__ __forceinline__ unsigned bits_of(plan::Range range) { return (1U << range.end) - (1U << range.begin); }
 
 // Raises the peaks to the places' keys, and leaves the sums alone.
 template <class Op, class T, int N>
@@ -83,7 +80,7 @@ __device__ __forceinline__ void add_places(ops::State<Op, T>& state, ops::Place<
   for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = kFresh ? sums[i] : state.sums()[i] + sums[i];
 }
 
-// Likewise, where the places may raise the peaks.
+// As add_places, but first raises the peaks to the places' keys.
 template <bool kFresh = false, class Op, class T, int N>
 __device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
                                             const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
@@ -98,8 +95,8 @@ __device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place
   add_places<kFresh>(state, places, scaling, constants);
 }
 
-// Likewise, for places that are yet to be scored with a positive gain. Their peak is found first, so that the product
-// with the gain can fuse with the subtraction of the peak.
+// As fold_places, for places that are yet to be scored with a positive gain. Their peak is found first, so that the
+// product with the gain can fuse with the subtraction of the peak.
 template <class Op, class T, int N>
 __device__ __forceinline__ void score_and_fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
                                                       const ops::Scaling<T>& scaling,
@@ -110,13 +107,13 @@ __device__ __forceinline__ void score_and_fold_places(ops::State<Op, T>& state, 
     top[0].key = ops::max(places[i].key, top[0].key);
     top[0].first = ops::max(places[i].first, top[0].first);
   }
-  ops::score<Op>(top[0], scaling);
+  ops::apply_gain<Op::kPeaks>(top[0], scaling);
   ops::State<Op, T> highest = state;
   note_peaks(highest, top);
   make_peaks_finite(highest);
   ops::raise_peaks(state, highest.peaks(), scaling);
 #pragma unroll
-  for (auto& place : places) ops::score<Op>(place, scaling);
+  for (auto& place : places) ops::apply_gain<Op::kPeaks>(place, scaling);
   add_places(state, places, scaling, constants);
 }
 

@@ -81,7 +81,7 @@ class RowMerger {
     state = merge_posted(posted, count);
   }
 
-  // And the whole cluster this, if there is one.
+  // Also merges across the cluster, if there is one. All its threads call this together.
   __device__ __forceinline__ void across_lanes_and_blocks(State& state, ClusterMailbox& mailbox, int turn = 0) const {
     across_lanes(state);
     if (plan_.parts != plan::Parts::cluster) return;

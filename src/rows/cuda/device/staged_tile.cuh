@@ -43,7 +43,7 @@ class StagedTile {
   __device__ __forceinline__ explicit StagedTile(const TileArguments<T>& arguments)
       : arguments_(arguments), plan_(arguments.plan), header_(*shared_at<TileHeader>(0)) {}
 
-  // Calls `process(constants)` in between.
+  // For each tile: stages the inputs, calls `process(constants)`, and stores the result.
   template <class Process>
   __device__ __forceinline__ void run(Process&& process) {
     if (has_nothing_to_do<Op>(arguments_)) return;
@@ -93,7 +93,7 @@ class StagedTile {
     return !Variant::kIsNarrow && plan_.parts == plan::Parts::cluster;
   }
 
-  // What is moved should then leave the cache first.
+  // Whether this launch is the last to touch its data, which the cache should then evict first.
   [[nodiscard]] __device__ bool is_last_use() const { return kLoops || plan_.rereads; }
   [[nodiscard]] __device__ bool looks_ahead() const {
     return !kLoops && plan_.lookahead > 0 && number() >= plan_.first_prefetching &&
@@ -156,7 +156,7 @@ class StagedTile {
     return constants;
   }
 
-  // In registers, which the compiler keeps only for what a kernel uses.
+  // Copies the tile's addresses into registers. The compiler drops those that a kernel does not use.
   __device__ __forceinline__ void hold_addresses() {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
@@ -179,7 +179,7 @@ class StagedTile {
     ranges().find([&](const plan::RowPosition& position) {
       const TileRow<Variant> row(RowValues<Variant>{plan_, tile().origins, position}, arguments_.settings,
                                  arguments_.constants);
-      return row.places_kept(first_place(), tile().extents[plan::kAxis]);
+      return row.visible_among(first_place(), tile().extents[plan::kAxis]);
     });
   }
 

@@ -8,7 +8,7 @@
 // Merges several states. Peaks are agreed on first, so that each state is rescaled only once.
 namespace sumexp::gpu {
 
-// Those that `fetch(i)` gives one thread.
+// Merges the `count` states that `fetch(i)` gives one thread.
 template <int kUnroll, class Op, class T, class Fetch>
 __device__ __forceinline__ ops::State<Op, T> merge_all(int count, const ops::Scaling<T>& scaling, Fetch&& fetch) {
   ops::State<Op, T> state = ops::State<Op, T>::empty();
@@ -26,7 +26,8 @@ __device__ __forceinline__ ops::State<Op, T> merge_all(int count, const ops::Sca
   return state;
 }
 
-// Those of 2^bits threads of a warp that lie `spacing` apart, or of all its threads. The whole warp calls this.
+// Merges the states of 2^bits threads of a warp that lie `spacing` apart, or of all its threads. The whole warp calls
+// this.
 template <bool kWholeWarp, class Op, class T>
 __device__ __forceinline__ void merge_in_warp(ops::State<Op, T>& state, const ops::Scaling<T>& scaling, int spacing = 1,
                                               int bits = 0) {

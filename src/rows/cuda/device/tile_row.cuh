@@ -38,7 +38,7 @@ struct RowValues {
   }
 };
 
-// A place in each sector of a dense row. Of a strided one, that is a part.
+// Prefetches one place of each sector. That covers a dense row, and part of a strided one.
 template <class Variant>
 __device__ __forceinline__ void prefetch_row(const RowValues<Variant>& row, int lane, int places) {
   constexpr int kSectorPlaces = 32 / sizeof(typename Variant::Input);
@@ -79,14 +79,13 @@ struct TileRow {
         extent(ops::read_extent(values, settings)),
         inputs(ops::read_inputs(values, extent, settings, constants)) {}
 
-  // Of a part with so many places from `first` on: how many come before the row's length.
-  [[nodiscard]] __device__ __forceinline__ int places_kept(std::int64_t first, int places) const {
-    if (!values.position.exists || extent.ignored) return 0;
-    if constexpr (!Variant::may_have(kLengths)) return places;
-    return static_cast<int>(max(min(extent.length - first, std::int64_t{places}), std::int64_t{0}));
+  // The visible span of a part with so many places from `first` on.
+  [[nodiscard]] __device__ __forceinline__ plan::Range visible_among(std::int64_t first, int places) const {
+    if (!values.position.exists || extent.ignored) return {0, 0};
+    return Variant::may_have(kLengths) ? extent.among(first, places) : plan::Range{0, places};
   }
 
-  // And which of them is the target, or -1.
+  // Which of those places is the target, or -1.
   [[nodiscard]] __device__ __forceinline__ int target_among(std::int64_t first, int places) const {
     const std::int64_t target = extent.target - first;
     return Op::kHasTarget && target >= 0 && target < places ? static_cast<int>(target) : -1;

@@ -45,12 +45,13 @@ struct Variant {
       case kScores: return Op::kPeaks > 0 || (kGeneral && Op::kEmits);
       case kFirst: return Op::kOperands >= 1;
       case kSecond: return Op::kOperands >= 2;
-      case kBias: return Op::kHasMasks && offers(plan::kBiased);
-      case kMask: return Op::kHasMasks && offers(plan::kMasked);
+      case kBias: return Op::kIsSoftmaxFamily && offers(plan::kBiased);
+      case kMask: return Op::kHasMask && offers(plan::kMasked);
       case kOut: return Op::kEmits;
       case kTemperature: return offers(plan::kSpans);
+      case kSink: return Op::kIsSoftmaxFamily && Op::kPeaks > 0;
       case kLengths:
-      case kQuery: return Op::kHasMasks && offers(plan::kSpans);
+      case kQuery: return Op::kIsSoftmaxFamily && offers(plan::kSpans);
       case kTarget: return Op::kHasTarget;
       case kUpstream: return Op::kHasUpstream;
       case kSecondUpstream:
@@ -61,19 +62,20 @@ struct Variant {
   }
 
   // Whether a launch that reads places has this input. Those that go with targets are optional in any kernel.
-  __device__ __forceinline__ static bool reads(const plan::LaunchPlan& plan, Slot slot) {
+  template <class Plan>
+  __device__ __forceinline__ static bool reads(const Plan& plan, Slot slot) {
     return may_have(slot) && (slot == kLead || (!offers(plan::kAnyMasks) && !Op::kHasTarget) || plan.has(slot));
   }
 
   // Calls `visitor(Stored{})` with the type of an operand's elements. A mask's is an unsigned integer.
-  template <Slot kSlot, class Visitor>
-  __device__ __forceinline__ static void visit_storage(const plan::LaunchPlan& plan, Visitor&& visitor) {
+  template <Slot kSlot, class Plan, class Visitor>
+  __device__ __forceinline__ static void visit_storage(const Plan& plan, Visitor&& visitor) {
     if constexpr (!kGeneral) {
       visitor(std::conditional_t<kSlot == kMask, std::uint8_t, std::conditional_t<kSlot == kOut, OutputType, Input>>{});
     } else if constexpr (kSlot == kMask) {
-      visit_word(size_of(plan.dtypes[kMask]), visitor);
+      visit_word(size_of(plan.dtype_in(kMask)), visitor);
     } else {
-      visit_floating(plan.dtypes[kSlot], visitor);
+      visit_floating(plan.dtype_in(kSlot), visitor);
     }
   }
 };

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOper
   HeldPlaces<Variant> held(arguments, values, lane, only_merges ? 0 : own.places);
   const ops::Constants<T> constants = call_constants<Op>(arguments);
   const TileRow<Variant> row(values, arguments.settings, constants);
-  const int kept = row.places_kept(first_place, own.places);
-  held.hide_from(kept, row.target_among(first_place, kept));
+  const plan::Range visible = row.visible_among(first_place, own.places);
+  held.hide_outside(visible, row.target_among(first_place, visible.end));
   if (plan.rereads) await_previous_kernel();
 
   const RowMerger<Op, T, true> merger(plan, lane, team, row.inputs.scaling);

@@ -19,12 +19,13 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
     for (int first_row = 0; first_row < plan.rows; first_row += plan.map.teams) {
       const TileRow<Variant> row(block.values_of(first_row + team), arguments.settings, constants);
       const int places = block.tile().extents[plan::kAxis];
-      const int kept = row.places_kept(block.first_place(), places);
+      const plan::Range span = row.visible_among(block.first_place(), places);
       const StagedRow<Variant> staged = block.staged(row.values.position);
-      const plan::Range visible = block.ranges().of(first_row + team, kept);
+      const plan::Range visible = block.ranges().of(first_row + team, span);
       const bool is_solid = Variant::kMayDropMask && block.ranges().is_solid(first_row + team);
-      const auto with_share = [&](auto&& use) {
-        const int target = row.target_among(block.first_place(), kept);
+      // These lambdas must be inlined early: nvcc 13.0 can loop forever on the address spaces of their captures.
+      const auto with_share = [&](auto&& use) SUMEXP_INLINE_LAMBDA {
+        const int target = row.target_among(block.first_place(), span.end);
         if constexpr (Variant::kMayDropMask) {
           if (is_solid)
             return use(Lane<Variant, StagedRow<Variant>, true>(arguments, row, staged, lane, visible, target));
@@ -34,12 +35,13 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
       const RowMerger<Op, T> merger(plan, lane, team, row.inputs.scaling);
 
       auto state = row.values.has(kStatesIn) ? merger.gather(row.values, plan::states_to_merge(plan, places))
-                                             : with_share([](auto share) { return share.fold(); });
+                                             : with_share([](auto share) SUMEXP_INLINE_LAMBDA { return share.fold(); });
       block.merge(state, merger);
       if constexpr (Op::kPicks) __syncwarp();  // another lane may emit over the place that the first one picked
       if (!row.values.position.exists) continue;
-      row.conclude(state, constants, lane == 0, block.tile().part,
-                   [&](const auto& finished) { with_share([&](auto share) { share.emit(finished, state, places); }); });
+      row.conclude(state, constants, lane == 0, block.tile().part, [&](const auto& finished) SUMEXP_INLINE_LAMBDA {
+        with_share([&](auto share) SUMEXP_INLINE_LAMBDA { share.emit(finished, state, places); });
+      });
     }
   });
 }

@@ -29,15 +29,17 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
     if (!values.position.exists) continue;
     const TileRow<Variant> row(values, arguments.settings, constants);
     const StagedRow<Variant> staged = block.staged(values.position);
-    const int kept = Variant::may_have(kLengths) ? row.places_kept(0, count) : count;
+    const unsigned visible = bits_of(row.visible_among(0, count));
     const int target = row.target_among(0, count);
     ops::Place<T> places[N];
-    load_places<Variant>(places, arguments, row.inputs.scaling, [&]<class Stored>(Stored, Slot slot, auto&& keep) {
-      staged.template fetch<Stored, N, kGroups>(slot, 0, keep, count);
-    });
+    load_places<Variant>(places, plan, arguments, row.inputs.scaling,
+                         [&]<class Stored>(Stored, Slot slot, auto&& keep) {
+                           staged.template fetch<Stored, N, kGroups>(slot, 0, keep, count);
+                         });
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i >= kSure || Variant::may_have(kLengths)) leave_out<Op>(places[i], i >= kept);
+      ops::hide<Op::kPeaks>(places[i],
+                            Variant::may_have(kLengths) ? (visible & 1U << i) == 0 : i >= kSure && i >= count);
       places[i].is_target = i == target;
     }
     ops::State<Op, T> state;

@@ -35,11 +35,11 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
   const ops::Constants<T> constants = call_constants<Op>(arguments);
   const TileRow<Variant> row(RowValues<Variant>{plan, plan.data, own.position, own.part}, arguments.settings,
                              constants);
-  const int kept = row.places_kept(first_place, own.places);
+  const plan::Range visible = row.visible_among(first_place, own.places);
   const StreamedRow<Variant> source{row.values};
-  auto state =
-      Lane<Variant, StreamedRow<Variant>>(arguments, row, source, lane, {0, kept}, row.target_among(first_place, kept))
-          .fold();
+  auto state = Lane<Variant, StreamedRow<Variant>>(arguments, row, source, lane, visible,
+                                                   row.target_among(first_place, visible.end))
+                   .fold();
   RowMerger<Op, T>(plan, lane, team, row.inputs.scaling).across_lanes_and_blocks(state, mailbox);
   if (own.position.exists) row.conclude(state, constants, lane == 0, own.part, [](const auto& /*finished*/) {});
 }

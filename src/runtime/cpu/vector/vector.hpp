@@ -10,7 +10,6 @@
 
 #define SUMEXP_HAS_AVX512 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
 #define SUMEXP_HAS_AVX2 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2)
-#define SUMEXP_INLINE_LAMBDA __attribute__((always_inline))
 
 // A Highway vector as the value type of ops/.
 namespace sumexp::host::SUMEXP_TARGET {
@@ -58,6 +57,11 @@ struct Vector {
 template <class T>
 SUMEXP_INLINE Vector<T> select(VectorMask<T> condition, Vector<T> yes, Vector<T> no) {
   return hn::IfThenElse(condition.raw, yes.raw, no.raw);
+}
+
+template <class T>
+SUMEXP_INLINE bool all_lanes(VectorMask<T> condition) {
+  return hn::AllTrue(Tag<T>(), condition.raw);
 }
 
 template <class T>

@@ -51,7 +51,7 @@ class SortedLists {
         }
       }
       for (int entry = 0; entry < k_; ++entry) {
-        store(ops::topk_value(place_at(entry, row), state, inputs, constants, selection.log), ranks_.line(entry) + row);
+        store(ops::topk_value(place_at(entry, row), state, inputs, constants, selection), ranks_.line(entry) + row);
       }
     }
     return ranks_;
@@ -75,7 +75,7 @@ class SortedLists {
     return hn::Xor(bits, hn::AndNot(filled(kEmpty), hn::BroadcastSignBit(bits)));
   }
 
-  // The order of ops::rank_of, in signed lanes.
+  // The order of ops::Rank, in signed lanes.
   SUMEXP_INLINE static Integers rank_of(const ops::Place<V>& place) {
     const auto is_number = hn::RebindMask(Tag<Integer>(), hn::Eq(place.key.raw, place.key.raw));
     const Integers rank = hn::IfThenElse(is_number, flipped(bits_of(place.key + V(T{0}))), filled(~kEmpty));

@@ -31,7 +31,7 @@ void write_row(const RowProblem& problem, const Selection& selection, const Redu
   const RowOperand& indices = problem[kSecondResult];
   for (std::int64_t i = 0; i < selection.k; ++i) {
     store_floating(values.data, values.dtype, reducer.offset(kResult, row) + i * values.axis_stride,
-                   ops::topk_value(best[i].place(), state, inputs, *tile.constants, selection.log));
+                   ops::topk_value(best[i].place(), state, inputs, *tile.constants, selection));
     static_cast<std::int64_t*>(indices.data)[reducer.offset(kSecondResult, row) + i * indices.axis_stride] =
         best[i].index;
   }

@@ -34,15 +34,18 @@ class Shortlist {
 
   void offer(const Tile<T>& tile, int row, std::int64_t first_index) {
     using V = Vector<T>;
-    const T* keys = tile.keys.line(row);
+    // Places count from the first visible one.
+    const int begin = tile.visible[row].begin;
+    const T* keys = tile.keys.line(row) + begin;
     const T gain = tile.gains[row];
-    const int visible = tile.visible[row];
+    const int visible = tile.visible[row].end - begin;
     const auto add_place = [&](int i, bool hidden) {
       ops::Place<T> place{.key = hidden ? 0 : keys[i] * gain};
       ops::hide(place, hidden);
-      candidates_.push_back({ops::rank_of(place), place.key, first_index + i});
+      candidates_.push_back({ops::rank_of_ordinal(ops::ordinal_of(place)), place.key, first_index + begin + i});
     };
     if (candidates_.empty()) bar_ = first_bar(keys, visible, gain);
+    for (int i = -begin; i < 0 && std::ssize(candidates_) < k_; ++i) add_place(i, true);
     const auto fails = [&](int index, auto span)
                            SUMEXP_INLINE_LAMBDA { return load(keys + index, span) * V(gain) <= V(bar_); };
     constexpr int kStride = 4 * kLanes<T>;
@@ -57,11 +60,11 @@ class Shortlist {
       });
       for (; passing != 0; passing &= passing - 1) {
         const int i = first + std::countr_zero(passing);
-        if (i < visible) add_place(i, tile.keep && tile.keep.line(row)[i] == 0);
+        if (i < visible) add_place(i, tile.keep && tile.keep.line(row)[begin + i] == 0);
       }
       if (std::ssize(candidates_) >= 2 * k_ + kSlack) prune();
     }
-    for (int i = visible; i < tile.places && std::ssize(candidates_) < k_; ++i) add_place(i, true);
+    for (int i = visible; begin + i < tile.places && std::ssize(candidates_) < k_; ++i) add_place(i, true);
   }
 
   // For a list of another part of the row.
