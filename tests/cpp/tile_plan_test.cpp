@@ -92,7 +92,7 @@ class Block {
     const Box& box = tile_.boxes[slot];
     const auto span = [&](const std::byte* global, int shared, int bytes, int alignment) {
       faults_ += (number_of(global) | shared | (kLoads ? 0 : bytes)) % alignment != 0 ? 1 : 0;
-      // A read may fill the rest of its last vector too.
+      // A read may fill the rest of its last packet too.
       faults_ += kLoads && number_of(global) + bytes > number_of(plan_.data[slot]) + staging.reach ? 1 : 0;
       const int filled = round_up(bytes, alignment);
       faults_ += shared < staging.offset || shared + filled > staging.offset + staging.bytes ? 1 : 0;
@@ -101,14 +101,14 @@ class Block {
         move(i < bytes ? number_of(global) + i : -1, shared + i);
       }
     };
-    const auto vectors = [&](const std::byte* global, int shared, int bytes) {
-      span(global, shared, bytes, kVectorBytes);
+    const auto packets = [&](const std::byte* global, int shared, int bytes) {
+      span(global, shared, bytes, kPacketBytes);
     };
     const int threads = plan_.map.threads;
     for (int thread = 0; thread < threads; ++thread) {
       if (staging.method == CopyMethod::bulk)
-        for_each_bulk<kLoads>(staging, box, ranges_.data(), thread, threads, vectors);
-      if (staging.method == CopyMethod::vectors) for_each_vector<kLoads>(staging, box, ranges_.data(), thread, vectors);
+        for_each_bulk<kLoads>(staging, box, ranges_.data(), thread, threads, packets);
+      if (staging.method == CopyMethod::packets) for_each_packet<kLoads>(staging, box, ranges_.data(), thread, packets);
     }
     for (int index = 0; index < staging.loose_elements; ++index) {
       const Element element = loose_element<kLoads>(staging, box, index);

@@ -19,14 +19,14 @@ struct WarpRead {
 // The least pitch from `bytes` up that agrees with `global_stride` modulo 16, and puts the pieces into different banks.
 int pitch_for(int bytes, std::int64_t global_stride, WarpRead read) {
   constexpr int kLine = kBanks * kBankBytes;
-  const int piece = std::max(read.piece, kVectorBytes);
+  const int piece = std::max(read.piece, kPacketBytes);
   const auto is_spread = [&](int pitch) {
     if (read.runs == 1 || piece >= kLine) return true;
     if (read.runs == 2 && piece < kLine / 2) return pitch % kLine >= piece && pitch % kLine <= kLine - piece;
-    return (pitch & (2 * piece - kVectorBytes)) == piece;
+    return (pitch & (2 * piece - kPacketBytes)) == piece;
   };
-  int pitch = bytes + static_cast<int>((global_stride - bytes) & (kVectorBytes - 1));
-  while (!is_spread(pitch)) pitch += kVectorBytes;
+  int pitch = bytes + static_cast<int>((global_stride - bytes) & (kPacketBytes - 1));
+  while (!is_spread(pitch)) pitch += kPacketBytes;
   return pitch;
 }
 
@@ -58,9 +58,9 @@ class Stager {
     choose_method(staging, run * staging.element_bytes);
 
     staging.aligned = is_aligned(staging, slot, run);
-    // Reads of unaligned runs spill into the rest of their first and last vectors.
+    // Reads of unaligned runs spill into the rest of their first and last packets.
     const bool spills = next < rank && !staging.aligned && staging.method != CopyMethod::elements;
-    staging.bytes = run * staging.element_bytes + (spills ? kVectorBytes - staging.element_bytes : 0);
+    staging.bytes = run * staging.element_bytes + (spills ? kPacketBytes - staging.element_bytes : 0);
     int runs = 1;
     for (int loop = 0; next < rank; ++loop, ++next) {
       const int d = dims[next];
@@ -76,7 +76,7 @@ class Stager {
       staging.bytes = staging.strides[d] * plan_.extents[d];
       runs *= plan_.extents[d];
     }
-    staging.bytes = round_up(staging.bytes + kVectorBytes - staging.element_bytes, kVectorBytes);
+    staging.bytes = round_up(staging.bytes + kPacketBytes - staging.element_bytes, kPacketBytes);
     staging.lane_step = staging.strides[kAxis] * plan_.map.lanes();
     share_out(staging, slot, run, runs);
     return staging;
@@ -93,10 +93,10 @@ class Stager {
 
   void choose_method(Staging& staging, int run_bytes) const {
     const bool is_contiguous = std::abs(staging.element_stride) == staging.element_bytes;
-    const bool is_short = run_bytes < 3 * kVectorBytes && run_bytes % kVectorBytes != 0;
+    const bool is_short = run_bytes < 3 * kPacketBytes && run_bytes % kPacketBytes != 0;
     staging.method = !is_contiguous || is_short                           ? CopyMethod::elements
                      : limits_.has_sm90_features && run_bytes >= kLongRun ? CopyMethod::bulk
-                                                                          : CopyMethod::vectors;
+                                                                          : CopyMethod::packets;
     staging.reversed = staging.method != CopyMethod::elements && staging.element_stride < 0;
     if (!staging.reversed) return;
     for (int& shared_stride : staging.strides) shared_stride = -shared_stride;
@@ -114,7 +114,7 @@ class Stager {
     for (int d = 0; d < kTileDims; ++d)
       bits |= (staging.run_dims >> d & 1) == 0 && plan_.extents[d] > 1 ? stride(slot, d) : 0;
     for (int d = 0; d < plan_.rank; ++d) bits |= plan_.tile_counts[d].divisor() > 1 ? plan_.tile_stride(d, slot) : 0;
-    return bits % kVectorBytes == 0;
+    return bits % kPacketBytes == 0;
   }
 
   // Shares the copying out among the threads.
@@ -122,13 +122,13 @@ class Stager {
     const auto count = [&](const Staging::Loop& loop) { return loop.dim < 0 ? 1 : plan_.extents[loop.dim]; };
     if (count(staging.loops[1]) > count(staging.loops[0])) std::swap(staging.loops[0], staging.loops[1]);
     staging.first_loop = FastDivisor(count(staging.loops[0]));
-    const int vectors = ceil_div(
-        run * staging.element_bytes + (staging.aligned ? 0 : kVectorBytes - staging.element_bytes), kVectorBytes);
-    staging.run_threads = FastDivisor(std::min(vectors, plan_.map.threads));
+    const int packets = ceil_div(
+        run * staging.element_bytes + (staging.aligned ? 0 : kPacketBytes - staging.element_bytes), kPacketBytes);
+    staging.run_threads = FastDivisor(std::min(packets, plan_.map.threads));
     staging.runs_at_once = plan_.map.threads / staging.run_threads.divisor();
     const int loose = staging.method == CopyMethod::elements ? run
                       : staging.aligned || slot != kOut      ? 0
-                                                             : 2 * kVectorBytes / staging.element_bytes;
+                                                             : 2 * kPacketBytes / staging.element_bytes;
     staging.elements_a_run = FastDivisor(std::max(loose, 1));
     staging.loose_elements = loose * runs;
   }
@@ -145,7 +145,7 @@ Staging lay_out_box(const TilePlan& plan, Slot slot, int run_dims, const DeviceL
 
 int bank_cost(const TilePlan& plan, const Staging& staging) {
   const int places = plan.groups.folds ? kGroup : 1;
-  const int access_bytes = std::clamp(places * staging.element_bytes, kBankBytes, kVectorBytes);
+  const int access_bytes = std::clamp(places * staging.element_bytes, kBankBytes, kPacketBytes);
   const int together = kBanks * kBankBytes / access_bytes;  // threads served in one turn at best
   std::array<int, kBanks> last_unit{};
   std::array<int, kBanks> turns{};

@@ -13,8 +13,8 @@ struct Run {
   int end;
 
   // The nearest multiples of 16 bytes in memory.
-  [[nodiscard]] SUMEXP_INLINE int round_down(int byte) const { return byte - ((shared + byte) & (kVectorBytes - 1)); }
-  [[nodiscard]] SUMEXP_INLINE int round_up(int byte) const { return round_down(byte + kVectorBytes - 1); }
+  [[nodiscard]] SUMEXP_INLINE int round_down(int byte) const { return byte - ((shared + byte) & (kPacketBytes - 1)); }
+  [[nodiscard]] SUMEXP_INLINE int round_up(int byte) const { return round_down(byte + kPacketBytes - 1); }
 };
 
 SUMEXP_INLINE Run whole_run(const Staging& staging, const Box& box, int i, int j) {
@@ -23,10 +23,10 @@ SUMEXP_INLINE Run whole_run(const Staging& staging, const Box& box, int i, int j
           box.shared + j * second.shared_stride + i * first.shared_stride, 0, box.run_bytes};
 }
 
-// The vectors of a run that a copy moves. A read starts at the vector that has the first wanted byte, since allocations
-// are aligned, and ends exactly. A write leaves partial vectors to loose_element.
+// The packets of a run that a copy moves. A read starts at the packet that has the first wanted byte, since allocations
+// are aligned, and ends exactly. A write leaves partial packets to loose_element.
 template <bool kLoads>
-SUMEXP_INLINE Run vectors_of_run(const Staging& staging, const Box& box, const Range* ranges, int i, int j) {
+SUMEXP_INLINE Run packets_of_run(const Staging& staging, const Box& box, const Range* ranges, int i, int j) {
   Run run = whole_run(staging, box, i, j);
   if constexpr (!kLoads) return {run.global, run.shared, run.round_up(0), run.round_down(run.end)};
   const auto& [first, second] = staging.loops;
@@ -55,36 +55,36 @@ SUMEXP_INLINE void for_each_bulk(const Staging& staging, const Box& box, const R
        index < staging.first_loop.divisor() * box.counts[1]; index += threads) {
     const auto [j, i] = staging.first_loop.divide(index);
     if (i >= box.counts[0]) continue;
-    const Run run = vectors_of_run<kLoads>(staging, box, ranges, i, j);
+    const Run run = packets_of_run<kLoads>(staging, box, ranges, i, j);
     if (run.begin < run.end) copy(run.global + run.begin, run.shared + run.begin, run.end - run.begin);
   }
 }
 
-// Calls `copy(global, shared, bytes)` for each vector that falls to `thread`. Only a read's may have under 16 bytes.
+// Calls `copy(global, shared, bytes)` for each packet that falls to `thread`. Only a read's may have under 16 bytes.
 template <bool kLoads, class Copy>
-SUMEXP_INLINE void for_each_vector(const Staging& staging, const Box& box, const Range* ranges, int thread,
+SUMEXP_INLINE void for_each_packet(const Staging& staging, const Box& box, const Range* ranges, int thread,
                                    Copy&& copy) {
-  const auto [own_run, own_vector] = staging.run_threads.divide(thread);
+  const auto [own_run, own_packet] = staging.run_threads.divide(thread);
   const int runs_at_once = staging.runs_at_once;
-  const int step = staging.run_threads.divisor() * kVectorBytes;
+  const int step = staging.run_threads.divisor() * kPacketBytes;
   if (own_run >= runs_at_once) return;
   SUMEXP_NO_UNROLL
   for (int j = 0; j < box.counts[1]; ++j) {
     if (kLoads && (staging.clip != Clip::none || box.is_at_end)) {
       SUMEXP_NO_UNROLL
       for (int i = own_run; i < box.counts[0]; i += runs_at_once) {
-        const Run run = vectors_of_run<kLoads>(staging, box, ranges, i, j);
+        const Run run = packets_of_run<kLoads>(staging, box, ranges, i, j);
         SUMEXP_NO_UNROLL
-        for (int byte = run.begin + own_vector * kVectorBytes; byte < run.end; byte += step) {
-          copy(run.global + byte, run.shared + byte, run.end - byte < kVectorBytes ? run.end - byte : kVectorBytes);
+        for (int byte = run.begin + own_packet * kPacketBytes; byte < run.end; byte += step) {
+          copy(run.global + byte, run.shared + byte, run.end - byte < kPacketBytes ? run.end - byte : kPacketBytes);
         }
       }
       continue;
     }
-    // A thread keeps to one vector of each run, so that it only steps from run to run.
+    // A thread keeps to one packet of each run, so that it only steps from run to run.
     SUMEXP_NO_UNROLL
-    for (int byte = own_vector * kVectorBytes;
-         byte < box.run_bytes + (staging.aligned ? 0 : kVectorBytes - staging.element_bytes); byte += step) {
+    for (int byte = own_packet * kPacketBytes;
+         byte < box.run_bytes + (staging.aligned ? 0 : kPacketBytes - staging.element_bytes); byte += step) {
       Run run = whole_run(staging, box, own_run, j);
       run.global += byte;
       run.shared += byte;
@@ -101,15 +101,15 @@ SUMEXP_INLINE void for_each_vector(const Staging& staging, const Box& box, const
         for (; left > 0; left -= runs_at_once) take();
       };
       if (staging.aligned) {
-        for_each_run([&] { copy(run.global, run.shared, kVectorBytes); });
+        for_each_run([&] { copy(run.global, run.shared, kPacketBytes); });
         continue;
       }
       for_each_run([&] {
-        const int phase = run.shared & (kVectorBytes - 1);
+        const int phase = run.shared & (kPacketBytes - 1);
         const int left = box.run_bytes - byte + phase;
-        if (kLoads ? left > 0 : left >= kVectorBytes && byte >= phase) {
-          copy(reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(run.global) & -kVectorBytes),
-               run.shared - phase, kVectorBytes);
+        if (kLoads ? left > 0 : left >= kPacketBytes && byte >= phase) {
+          copy(reinterpret_cast<std::byte*>(reinterpret_cast<std::intptr_t>(run.global) & -kPacketBytes),
+               run.shared - phase, kPacketBytes);
         }
       });
     }
@@ -133,8 +133,8 @@ SUMEXP_INLINE Element loose_element(const Staging& staging, const Box& box, int 
     return byte < run.end ? Element{run.global + element * staging.element_stride, run.shared + byte} : Element{};
   }
   const int head_end = run.round_up(0);
-  const bool is_head = byte < kVectorBytes;
-  if (!is_head) byte += run.round_down(run.end) - kVectorBytes;
+  const bool is_head = byte < kPacketBytes;
+  if (!is_head) byte += run.round_down(run.end) - kPacketBytes;
   return byte < run.end && is_head == (byte < head_end) ? Element{run.global + byte, run.shared + byte} : Element{};
 }
 

@@ -48,7 +48,7 @@ bool can_share_buffer(const RowProblem& problem, Slot input) {
   for (int dim = 0; dim <= problem.rows.size(); ++dim) {
     difference |= byte_stride(problem, kOut, dim) - byte_stride(problem, input, dim);
   }
-  return difference % kVectorBytes == 0;
+  return difference % kPacketBytes == 0;
 }
 
 bool has_few_row_dimensions(const RowProblem& problem) {

@@ -85,7 +85,7 @@ void RowPlan::add_split(Launches& launches) const {
 
 std::string RowPlan::describe() const {
   static constexpr std::array kStrategies = {"", "block", "cluster", "split"};
-  static constexpr std::array kMethods = {"", "elements", "vectors", "bulk", "direct"};
+  static constexpr std::array kMethods = {"", "elements", "packets", "bulk", "direct"};
   static constexpr std::array kKernels = {"lanes", "looping", "narrow", "direct", "stream"};
   static constexpr std::array kRoles = {"scores", "first", "second", "bias", "mask", "out"};
   std::ostringstream text;

@@ -22,7 +22,7 @@ bool can_take_groups(const TilePlan& plan, const RowProblem& problem, Slot lead,
   for (int slot = 0; slot < kPlaceSlots; ++slot) {
     const RowOperand& operand = problem.operands[slot];
     if (!operand || (slots >> slot & 1U) == 0) continue;
-    if (operand.axis_stride != 1 || plan.staging[slot].element_bytes * kGroup > kVectorBytes) return false;
+    if (operand.axis_stride != 1 || plan.staging[slot].element_bytes * kGroup > kPacketBytes) return false;
     differences |= first(slot) - first(lead);
     for (int d = 0; d < problem.rows.size(); ++d) {
       differences |= operand.strides[d] - problem[lead].strides[d];
@@ -103,7 +103,7 @@ int resolve_bank_conflicts(TilePlan& plan, Slot lead, bool columns, const Device
   const int interleaved = cost();
   // Padding makes each row, or each slab of columns, a run of its own, which costs little if it is aligned or long.
   const int row_bytes = plan.extents[kAxis] * (columns ? plan.extents[kInner] : 1) * dense.element_bytes;
-  const bool can_pad = row_bytes >= kLongRun || (row_bytes >= 2 * kVectorBytes && row_bytes % kVectorBytes == 0);
+  const bool can_pad = row_bytes >= kLongRun || (row_bytes >= 2 * kPacketBytes && row_bytes % kPacketBytes == 0);
   const bool pads = can_pad && std::min(conflicts, interleaved) > (row_bytes >= kLongRun && !columns ? 1 : 2);
   if (pads || interleaved >= conflicts) map.interleave_bits = 0;
   return !pads ? kTileDims : columns ? 2 : 1;
@@ -127,7 +127,7 @@ void plan_staging(TilePlan& plan, const RowProblem& problem, const Geometry& geo
   if (plan.clips) {
     plan.range_stride = geometry.columns ? 0 : 1;
     plan.ranges_offset = plan.shared_bytes;
-    plan.shared_bytes += round_up((plan.rows + 1) * kRangeBytes, kVectorBytes);
+    plan.shared_bytes += round_up((plan.rows + 1) * kRangeBytes, kPacketBytes);
   }
 
   for (int index = 0; index < kStagedSlots; ++index) {

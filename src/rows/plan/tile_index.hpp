@@ -13,7 +13,7 @@ struct Box {
   int origin;         // where the tile's first element is staged
   int run_bytes;
   int counts[2];
-  bool is_at_end;  // of its operand, so that a whole vector might reach past that
+  bool is_at_end;  // of its operand, so that a whole packet might reach past that
 };
 
 struct Tile {
@@ -74,13 +74,13 @@ SUMEXP_INLINE void locate(const TilePlan& plan, int number, int slot, Tile& tile
   }
   const int below_origin = staging.reversed ? box.run_bytes - staging.element_bytes : 0;
   box.global -= below_origin;
-  box.shared = staging.offset + static_cast<int>(reinterpret_cast<std::uintptr_t>(box.global) % kVectorBytes);
+  box.shared = staging.offset + static_cast<int>(reinterpret_cast<std::uintptr_t>(box.global) % kPacketBytes);
   box.origin = box.shared + below_origin;
-  if (!staging.aligned && staging.method == CopyMethod::vectors) {
+  if (!staging.aligned && staging.method == CopyMethod::packets) {
     std::int64_t end = offset - below_origin + box.run_bytes;
     for (int i = 0; i < 2; ++i)
       end += staging.loops[i].global_stride > 0 ? (box.counts[i] - 1) * staging.loops[i].global_stride : 0;
-    box.is_at_end = end + kVectorBytes > staging.reach;
+    box.is_at_end = end + kPacketBytes > staging.reach;
   }
   tile.boxes[slot] = box;
 }

@@ -15,7 +15,6 @@ namespace sumexp::plan {
 
 inline constexpr int kWarp = 32;
 
-inline constexpr int kVectorBytes = 16;
 inline constexpr int kGroup = 4;            // adjacent places that a lane may take in one access
 inline constexpr int kMostHeld = 24;        // places that a thread may keep in registers
 inline constexpr int kMostHeldDoubles = 8;  // in the narrow kernel
@@ -49,7 +48,7 @@ constexpr int most_threads(KernelKind kernel) {
 enum class CopyMethod : std::uint8_t {
   none,
   elements,  // one at a time, at any stride
-  vectors,   // 16 bytes a thread
+  packets,   // 16 bytes a thread
   bulk,      // a run at a time by the copy engine
   direct,    // only for kOut, which then is not staged
 };
@@ -80,7 +79,7 @@ struct Staging {
   std::int64_t element_stride = 0;  // in global memory, within a run
   FastDivisor elements_a_run = {};  // that are copied one at a time: all, or those at the ends of a run that is written
   FastDivisor first_loop = {};
-  FastDivisor run_threads = {};  // that share a run's vectors
+  FastDivisor run_threads = {};  // that share a run's packets
   int runs_at_once = 0;
   int loose_elements = 0;  // in the box: elements_a_run for each run
   int element_bytes = 0;

@@ -58,7 +58,7 @@ void reserve_states(TilePlan& plan, const RowProblem& problem) {
       map.posted_states() + (plan.parts == Parts::cluster ? map.teams * plan.tile_counts[kAxis].divisor() : 0);
   plan.states_offset = kHeaderBytes;
   plan.shared_bytes =
-      kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kVectorBytes);
+      kHeaderBytes + round_up(states * ops::state_fields(problem.op) * size_of(problem.accumulator), kPacketBytes);
 }
 
 }  // namespace

@@ -24,9 +24,9 @@ inline constexpr bool kHasCopyEngine = true;
 inline constexpr bool kHasCopyEngine = false;
 #endif
 
-// Starts to read an aligned vector, of which the first `bytes` are wanted. The rest is read too, unless it lies past
+// Starts to read an aligned packet, of which the first `bytes` are wanted. The rest is read too, unless it lies past
 // `end`. The L2 cache takes the whole line, which the neighbours of a narrow column tile then find there.
-__device__ __forceinline__ void load_vector(int shared, std::byte* global, int bytes, const std::byte* end) {
+__device__ __forceinline__ void load_packet(int shared, std::byte* global, int bytes, const std::byte* end) {
   if (bytes < static_cast<int>(sizeof(uint4)) && global > end - sizeof(uint4)) {
     SUMEXP_NO_UNROLL
     for (int i = 0; i < bytes; ++i) *shared_at<std::byte>(shared + i) = global[i];

@@ -9,17 +9,17 @@ namespace sumexp::gpu {
 template <int N, class Holding, class T = typename Holding::T>
 __device__ __forceinline__ SectionRecord<T> fold_share(const SectionedRow<Holding>& row, std::int64_t start, int offset,
                                                        int lane) {
-  constexpr int kVectorPlaces = sizeof(uint4) / sizeof(typename Holding::Held);
+  constexpr int kPacketPlaces = sizeof(uint4) / sizeof(typename Holding::Held);
   const int lane_bits = row.plan.lane_bits;
   const std::int64_t first = start + offset;
   const std::int64_t end = first + (N << lane_bits);
   const bool is_whole = !Holding::kScored && first >= 0 && end <= row.places.end;
-  const bool in_vectors = is_whole && row.plan.alignment > 1;
+  const bool in_packets = is_whole && row.plan.alignment > 1;
   HeldPack<Holding, N> pack;
-  if (in_vectors) {
-    const uint4* vectors = global_at<uint4>(row.places.starts[0] + first * sizeof(typename Holding::Held)) + lane;
+  if (in_packets) {
+    const uint4* packets = global_at<uint4>(row.places.starts[0] + first * sizeof(typename Holding::Held)) + lane;
 #pragma unroll
-    for (int i = 0; i < pack.kVectors; ++i) pack.set_vector(i, vectors[i << lane_bits]);
+    for (int i = 0; i < pack.kPackets; ++i) pack.set_packet(i, packets[i << lane_bits]);
   } else if (is_whole) {
     pack = row.places.template load<N>(row.topk, first + lane, lane_bits, N);
   } else {
@@ -41,7 +41,7 @@ __device__ __forceinline__ SectionRecord<T> fold_share(const SectionedRow<Holdin
     ops::weigh(place, state, scaling);
     rest += place.weight[0];
   }
-  const unsigned place = in_vectors ? ((i / kVectorPlaces << lane_bits) + lane) * kVectorPlaces + i % kVectorPlaces
+  const unsigned place = in_packets ? ((i / kPacketPlaces << lane_bits) + lane) * kPacketPlaces + i % kPacketPlaces
                                     : (i << lane_bits) + lane;
   return {best, count == 1 ? pack.best_rank(scaling.gain) : best, rest, offset + static_cast<int>(place)};
 }

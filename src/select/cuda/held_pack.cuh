@@ -38,7 +38,7 @@ template <class Holding, int N>
 struct HeldPack {
   using Held = typename Holding::Held;
   using T = typename Holding::T;
-  static constexpr int kVectors = N * sizeof(Held) / sizeof(uint4);
+  static constexpr int kPackets = N * sizeof(Held) / sizeof(uint4);
 
   __device__ __forceinline__ static Held nothing() {
     if constexpr (Holding::kScored) return ops::key_of_rank<T>(0);
@@ -47,13 +47,13 @@ struct HeldPack {
   }
 
   __device__ __forceinline__ void assign(const Held (&values)[N]) { memcpy(words, values, sizeof(words)); }
-  __device__ __forceinline__ void set_vector(int i, uint4 vector) {
-    memcpy(words + i * (kWords / kVectors), &vector, sizeof(uint4));
+  __device__ __forceinline__ void set_packet(int i, uint4 packet) {
+    memcpy(words + i * (kWords / kPackets), &packet, sizeof(uint4));
   }
-  [[nodiscard]] __device__ __forceinline__ uint4 vector(int i) const {
-    uint4 vector;
-    memcpy(&vector, words + i * (kWords / kVectors), sizeof(uint4));
-    return vector;
+  [[nodiscard]] __device__ __forceinline__ uint4 packet(int i) const {
+    uint4 packet;
+    memcpy(&packet, words + i * (kWords / kPackets), sizeof(uint4));
+    return packet;
   }
 
   [[nodiscard]] __device__ __forceinline__ ops::Rank<T> rank(int i, T gain) const { return rank_of(at(i), gain); }

@@ -20,11 +20,11 @@ struct KeyLists {
 
 template <class Key>
 __device__ __forceinline__ void store_pack(Key* list, std::int64_t pack, const KeyPack<Key>& keys) {
-  uint4 vectors[plan::kTopkPack * sizeof(Key) / sizeof(uint4)];
-  memcpy(vectors, keys, sizeof(keys));
+  uint4 packets[plan::kTopkPack * sizeof(Key) / sizeof(uint4)];
+  memcpy(packets, keys, sizeof(keys));
   auto* to = reinterpret_cast<uint4*>(list + pack * plan::kTopkPack);
 #pragma unroll
-  for (const uint4& vector : vectors) *to++ = vector;
+  for (const uint4& packet : packets) *to++ = packet;
 }
 
 template <class T>

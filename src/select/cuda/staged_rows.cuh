@@ -44,14 +44,14 @@ class StagedRows {
   [[nodiscard]] __device__ __forceinline__ Pack pack_at(int row, int number) const {
     Pack pack;
 #pragma unroll
-    for (int v = 0; v < Pack::kVectors; ++v) pack.set_vector(v, vectors(row)[number * Pack::kVectors + v]);
+    for (int v = 0; v < Pack::kPackets; ++v) pack.set_packet(v, packets(row)[number * Pack::kPackets + v]);
     return pack;
   }
   // A row's results: the keys of its best places, and their values, which take the places' room.
   [[nodiscard]] __device__ Key* list(int row) const {
     return shared_at<Key>(plan_.lists_offset + row * plan_.lists_pitch);
   }
-  [[nodiscard]] __device__ Held* values(int row) const { return reinterpret_cast<Held*>(vectors(row)); }
+  [[nodiscard]] __device__ Held* values(int row) const { return reinterpret_cast<Held*>(packets(row)); }
 
   struct Candidates {
     int* count;
@@ -81,7 +81,7 @@ class StagedRows {
 
   __device__ __forceinline__ void stage() const {
     if (Holding::kScored || topk_.rows[kScores].axis_stride != 1) return gather<false>();
-    plan_.is_aligned ? copy_vectors() : gather<true>();
+    plan_.is_aligned ? copy_packets() : gather<true>();
   }
 
   __device__ __forceinline__ void write() const {
@@ -130,7 +130,7 @@ class StagedRows {
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   [[nodiscard]] __device__ int k() const { return plan_.k.divisor(); }
   [[nodiscard]] __device__ std::int64_t& results(int row) const { return shared_at<Header>(0)[row].results; }
-  [[nodiscard]] __device__ uint4* vectors(int row) const {
+  [[nodiscard]] __device__ uint4* packets(int row) const {
     return shared_at<uint4>(plan_.places_offset + row * plan_.places_pitch);
   }
 
@@ -140,14 +140,14 @@ class StagedRows {
                                                       places.end - piece * kPiecePlaces);
   }
 
-  __device__ __forceinline__ void copy_vectors() const {
+  __device__ __forceinline__ void copy_packets() const {
     share_out(plan_.rows * plan_.pieces.divisor(), thread(), plan_.threads, [&](int item) {
       const auto [row, piece] = plan_.pieces.divide(item);
       const Row places = header(row);
       if ((piece + 1) * kPiecePlaces <= places.end) {
-        __pipeline_memcpy_async(vectors(row) + piece, global_at<uint4>(places.starts[0]) + piece, sizeof(uint4));
+        __pipeline_memcpy_async(packets(row) + piece, global_at<uint4>(places.starts[0]) + piece, sizeof(uint4));
       } else {
-        vectors(row)[piece] = load_piece<true>(places, piece).vector(0);
+        packets(row)[piece] = load_piece<true>(places, piece).packet(0);
       }
     });
     __pipeline_commit();
@@ -168,13 +168,13 @@ class StagedRows {
         if (first + i * plan_.threads >= items) break;
         const auto [row, piece] = item_at<kDense>(min(first + i * plan_.threads + thread(), items - 1), plan_.pieces);
         pieces[i] = load_piece<kDense>(header(row), piece);
-        targets[i] = vectors(row) + piece * Piece::kVectors;
+        targets[i] = packets(row) + piece * Piece::kPackets;
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll
-        for (int v = 0; v < Piece::kVectors; ++v) {
-          if (first + i * plan_.threads + thread() < items) targets[i][v] = pieces[i].vector(v);
+        for (int v = 0; v < Piece::kPackets; ++v) {
+          if (first + i * plan_.threads + thread() < items) targets[i][v] = pieces[i].packet(v);
         }
       }
     }

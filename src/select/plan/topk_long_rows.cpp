@@ -18,7 +18,7 @@ LongRows TopkPlanner::long_rows() const {
   LongRows plan{};
   plan.held = held_;
   plan.neighbours = FastDivisor(neighbours_);
-  plan.alignment = !held_.is_scored && x_.axis_stride == 1 && neighbours_ == 1 ? kVectorBytes : 1;
+  plan.alignment = !held_.is_scored && x_.axis_stride == 1 && neighbours_ == 1 ? kPacketBytes : 1;
 
   const int place_bits = bits_to_cover(fold_places(size_of(held_.dtype), held_.is_scored));
   const int wanted_bits = wanted_section_bits();

@@ -51,7 +51,7 @@ Prefetch TopkPlanner::plan_prefetch(int blocks, int resident) const {
   const bool goes_forward =
       x_.axis_stride >= 0 && std::ranges::all_of(x_.strides, [](int64_t stride) { return stride >= 0; });
   if (!limits_.has_sm90_features || !goes_forward || span > 2 * width_ * rows_) return {};
-  const int64_t share = round_up<int64_t>(ceil_div<int64_t>(span * bytes, blocks), kVectorBytes);
+  const int64_t share = round_up<int64_t>(ceil_div<int64_t>(span * bytes, blocks), kPacketBytes);
   const auto begin = reinterpret_cast<int64_t>(x_.data);
   return {static_cast<int>(std::min<int64_t>(limits_.multiprocessors * resident, kMostEarlyBytes / share)),
           static_cast<int>(share), begin, begin + span * bytes};

@@ -20,7 +20,6 @@ class TopkPlanner {
   using int64_t = std::int64_t;
 
   static constexpr int kWarpBits = 5;
-  static constexpr int kVectorBytes = 16;
 
   static int hinted_bits(int hint, int otherwise) { return hint > 0 ? bits_to_cover(hint) : otherwise; }
 

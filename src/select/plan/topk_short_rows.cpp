@@ -19,12 +19,12 @@ std::optional<ShortRows> TopkPlanner::short_rows() const {
   plan.lane_bits = std::clamp(hinted_bits(hints_.lanes, usual_lane_bits), plan.list_bits, kWarpBits);
   plan_networks(plan);
   plan.pieces = FastDivisor(
-      held_.is_scored ? plan.packs : ceil_div(width_ <= kTopkPack / 2 ? row_bytes / 2 : row_bytes, kVectorBytes));
+      held_.is_scored ? plan.packs : ceil_div(width_ <= kTopkPack / 2 ? row_bytes / 2 : row_bytes, kPacketBytes));
   plan.has_flat_results = shape_.size() <= 1 && result_.strides[0] == k_ && (k_ == 1 || result_.axis_stride == 1);
 
   plan.is_aligned = !held_.is_scored && x_.axis_stride == 1 &&
-                    reinterpret_cast<std::uintptr_t>(x_.data) % kVectorBytes == 0 &&
-                    std::ranges::all_of(x_.strides, [&](int64_t stride) { return stride * bytes % kVectorBytes == 0; });
+                    reinterpret_cast<std::uintptr_t>(x_.data) % kPacketBytes == 0 &&
+                    std::ranges::all_of(x_.strides, [&](int64_t stride) { return stride * bytes % kPacketBytes == 0; });
 
   if (!plan_blocks(plan)) return {};
   plan_overlap(plan);
@@ -52,7 +52,7 @@ bool TopkPlanner::plan_blocks(ShortRows& plan) const {
   const int bytes = size_of(held_.dtype);
   // Odd pitches spread the rows over the banks.
   const int header_bytes = short_row_header_bytes(accumulator_bytes_, held_.is_scored);
-  plan.places_pitch = plan.packs * kTopkPack * bytes | kVectorBytes;
+  plan.places_pitch = plan.packs * kTopkPack * bytes | kPacketBytes;
   const int key_bytes = std::min(2 * bytes, 12);
   const int candidate_keys = plan.most_candidates > 0 ? ceil_div(4 + 2 * plan.most_candidates, key_bytes) : 0;
   plan.lists_pitch = static_cast<int>((k_ + candidate_keys) | 1) * key_bytes;
@@ -89,7 +89,7 @@ void TopkPlanner::plan_overlap(ShortRows& plan) const {
   plan.prefetches_each_place = neighbours_ * width_ * bytes > kWidestSweep;
   if (!plan.prefetches_each_place || (x_.strides[0] == 1 && width_ <= plan.threads))
     plan.prefetch = plan_prefetch(plan.blocks, resident);
-  if (plan.prefetches_each_place) plan.prefetch.bytes = round_up(plan.rows * bytes, kVectorBytes);
+  if (plan.prefetches_each_place) plan.prefetch.bytes = round_up(plan.rows * bytes, kPacketBytes);
 
   // A kernel that starts early goes where there is room first. So that a single wave still spreads evenly, its blocks
   // take so much shared memory that no more fit.

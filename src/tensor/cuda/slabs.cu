@@ -31,7 +31,7 @@ class Slab {
 
   __device__ __forceinline__ void read() const {
     for_each_packet<1>([&](int shared, std::byte* global, int /*begin*/, int end) {
-      load_vector(shared, global, end, plan_.input_end);
+      load_packet(shared, global, end, plan_.input_end);
     });
     __pipeline_commit();
     __pipeline_wait_prior(0);

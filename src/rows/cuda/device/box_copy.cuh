@@ -42,7 +42,7 @@ __device__ __forceinline__ void prefetch_box(const plan::Staging& staging, const
   plan::for_each_bulk<true>(staging, box, nullptr, threadIdx.x, blockDim.x,
                             [&](std::byte* global, int /*shared*/, int bytes) {
                               if (staging.method == plan::CopyMethod::bulk) {
-                                if (bytes >= plan::kVectorBytes) prefetch_in_bulk(global, bytes & -plan::kVectorBytes);
+                                if (bytes >= plan::kPacketBytes) prefetch_in_bulk(global, bytes & -plan::kPacketBytes);
                                 return;
                               }
                               SUMEXP_NO_UNROLL
@@ -57,13 +57,13 @@ __device__ __forceinline__ void load_box(const plan::Staging& staging, const pla
   const int threads = static_cast<int>(blockDim.x);
   if (kHasCopyEngine && staging.method == plan::CopyMethod::bulk) {
     plan::for_each_bulk<true>(staging, box, ranges, thread, threads, [&](std::byte* global, int shared, int bytes) {
-      const int whole = bytes & -plan::kVectorBytes;
+      const int whole = bytes & -plan::kPacketBytes;
       if (whole > 0) arrivals.load_in_bulk(shared, global, whole, is_last_use);
-      if (whole < bytes) load_vector(shared + whole, global + whole, bytes - whole, end);
+      if (whole < bytes) load_packet(shared + whole, global + whole, bytes - whole, end);
     });
-  } else if (staging.method == plan::CopyMethod::vectors) {
-    plan::for_each_vector<true>(staging, box, ranges, thread, [&](std::byte* global, int shared, int bytes) {
-      load_vector(shared, global, bytes, end);
+  } else if (staging.method == plan::CopyMethod::packets) {
+    plan::for_each_packet<true>(staging, box, ranges, thread, [&](std::byte* global, int shared, int bytes) {
+      load_packet(shared, global, bytes, end);
     });
   } else {
     load_elements(staging, box);
@@ -83,8 +83,8 @@ __device__ __forceinline__ void store_box(const plan::Staging& staging, const pl
       store_in_bulk(global, shared, bytes, is_last_use);
       is_sending = true;
     });
-  } else if (staging.method == plan::CopyMethod::vectors) {
-    plan::for_each_vector<false>(staging, box, nullptr, thread, [](std::byte* global, int shared, int /*bytes*/) {
+  } else if (staging.method == plan::CopyMethod::packets) {
+    plan::for_each_packet<false>(staging, box, nullptr, thread, [](std::byte* global, int shared, int /*bytes*/) {
       *as_global<uint4>(global) = *shared_at<uint4>(shared);
     });
   }

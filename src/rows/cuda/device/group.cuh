@@ -10,7 +10,7 @@ namespace sumexp::gpu {
 
 // Adjacent elements that move in one access.
 template <class Stored>
-struct alignas(plan::kGroup * sizeof(Stored) < plan::kVectorBytes ? plan::kGroup * sizeof(Stored) : plan::kVectorBytes)
+struct alignas(plan::kGroup * sizeof(Stored) < plan::kPacketBytes ? plan::kGroup * sizeof(Stored) : plan::kPacketBytes)
     Group {
   Stored values[plan::kGroup];
 
