@@ -37,13 +37,6 @@ const Array& random_upstream(Scenario& scenario, const RandomRows& rows, const D
   return scenario.input("grad", rows.rule.accumulator, shape, [&] { return scenario.normal(); });
 }
 
-// The part of the mask that goes with a slice of the logits.
-std::optional<View> mask_of(const RandomRows& rows, const RandomShards& shards, std::optional<int> slice = {}) {
-  if (!rows.options.mask) return {};
-  const View whole = rows.options.mask->broadcast_to(rows.shape);
-  return slice ? shards.slice_of(whole, *slice) : shards.slice_of(whole);
-}
-
 // A new array for the gradient of a slice, or the slice itself.
 std::optional<View> random_out(Scenario& scenario, const RandomRows& rows, const RandomShards& shards) {
   const std::optional<View> whole = scenario.destination(rows.x->dtype(), rows.shape, *rows.x);
@@ -73,14 +66,14 @@ class CrossEntropyCase {
     const auto through = [&](auto function) {
       return [&, function](int slice, const Shard& shard, const Context& context) {
         options_.shard = shard;
-        options_.mask = mask_of(rows_, shards, slice);
+        options_.mask = shards.mask(slice);
         return function(shards.slice_of(*rows_.x, slice), targets_ ? View(*target_) : shards.slice_of(*target_, slice),
                         options_, context);
       };
     };
     shards.exchange(through(cross_entropy_state), through(merge_cross_entropy_states));
     options_.shard = shards.shard();
-    options_.mask = mask_of(rows_, shards);
+    options_.mask = shards.mask();
     const View logits = shards.slice_of(*rows_.x);
     const View target = targets_ ? View(*target_) : shards.slice_of(*target_);
 
@@ -200,13 +193,13 @@ TEST_P(LossProperty, TokenLogprobs) {
     const auto through = [&](auto function) {
       return [&, function](int slice, const Shard& shard, const Context& context) {
         options.shard = shard;
-        options.mask = mask_of(rows, shards, slice);
+        options.mask = shards.mask(slice);
         return function(shards.slice_of(*rows.x, slice), *targets.array, options, context);
       };
     };
     shards.exchange(through(token_logprobs_state), through(merge_token_logprobs_states));
     options.shard = shards.shard();
-    options.mask = mask_of(rows, shards);
+    options.mask = shards.mask();
 
     const View logits = shards.slice_of(*rows.x);
     const Array& logp_grad = random_upstream(scenario, rows, rows.row_shape());
@@ -276,13 +269,14 @@ TEST_P(LossProperty, KlDivergence) {
     for (std::int64_t row = 0; row < rows.count(); ++row) {
       const std::vector<Score> scores = rows.scores(row);
       const Distribution first(scores, rows.rule);
-      const Distribution second(rows.scores(row, q_values), rows.rule);
+      const std::vector<Score> q_scores = rows.scores(row, q_values);
+      const Distribution second(q_scores, rows.rule);
       std::vector<Bounded> ratios(rows.width());
       for (std::int64_t j = 0; j < rows.width(); ++j) ratios[j] = first.log_p[j] - second.log_p[j];
       divergence[row] = mean_of(first, ratios);
       for (std::int64_t j = 0; j < rows.width() && !first.is_empty(); ++j) {
         of_p[rows.index(row, j)] = first.p[j] * (ratios[j] - divergence[row]) * scores[j].slope * upstream[row];
-        of_q[rows.index(row, j)] = (second.p[j] - first.p[j]) * scores[j].slope * upstream[row];
+        of_q[rows.index(row, j)] = (second.p[j] - first.p[j]) * q_scores[j].slope * upstream[row];
       }
     }
     const DType accumulator = rows.rule.accumulator;

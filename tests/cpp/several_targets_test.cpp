@@ -58,13 +58,13 @@ TEST_P(SeveralTargetsProperty, MatchesTheReference) {
     const auto through = [&](auto function) {
       return [&, function](int slice, const Shard& shard, const Context& context) {
         options.shard = shard;
-        if (rows.options.mask) options.mask = shards.slice_of(rows.options.mask->broadcast_to(rows.shape), slice);
+        options.mask = shards.mask(slice);
         return function(shards.slice_of(*rows.x, slice), *targets.array, options, context);
       };
     };
     shards.exchange(through(token_logprobs_state), through(merge_token_logprobs_states));
     options.shard = shards.shard();
-    if (rows.options.mask) options.mask = shards.slice_of(rows.options.mask->broadcast_to(rows.shape));
+    options.mask = shards.mask();
 
     const DType accumulator = rows.rule.accumulator;
     const View logits = shards.slice_of(*rows.x);
@@ -104,7 +104,7 @@ TEST_P(SeveralTargetsProperty, MatchesTheReference) {
       std::vector<Bounded> terms(rows.width());
       for (std::int64_t j = 0; j < rows.width(); ++j) terms[j] = softmax.p[j] * softmax.log_p[j];
       entropy[row] = -sum_of(terms);
-      if (std::ranges::all_of(softmax.log_p, [](const Bounded& each) { return each.value == -kInf; })) continue;
+      if (softmax.is_empty()) continue;
       const Bounded total = kept.empty() ? Bounded() : sum_of(kept);
       for (std::int64_t j = 0; j < rows.width(); ++j) {
         const Bounded of_entropy = -softmax.p[j] * (softmax.log_p[j] + entropy[row]);

@@ -43,6 +43,11 @@ View RandomShards::slice_of(const View& whole, int slice) const {
   return whole.restrided(shape, whole.strides(), cuts_[slice] * whole.strides()[rows_.axis]);
 }
 
+std::optional<View> RandomShards::mask(int slice) const {
+  if (!rows_.options.mask) return {};
+  return slice_of(rows_.options.mask->broadcast_to(rows_.shape), slice);
+}
+
 std::vector<Bounded> RandomShards::slice_of(const std::vector<Bounded>& whole) const {
   const Dims strides = View::c_strides(rows_.shape);
   std::vector<Bounded> slice;

@@ -20,6 +20,10 @@ class RandomShards {
   [[nodiscard]] View slice_of(const View& whole, int slice) const;
   [[nodiscard]] std::vector<Bounded> slice_of(const std::vector<Bounded>& whole) const;
 
+  // The part of the rows' mask that goes with a slice.
+  [[nodiscard]] std::optional<View> mask() const { return mask(chosen_); }
+  [[nodiscard]] std::optional<View> mask(int slice) const;
+
  private:
   Scenario& scenario_;
   const RandomRows& rows_;

@@ -60,14 +60,14 @@ SUMEXP_INLINE bool Block<T>::is_used_in_place(Slot slot, const Patch& patch) con
 template <class T>
 SUMEXP_INLINE Plane<const T> Block<T>::load_operand(Slot slot) const {
   if (!problem_[slot]) return {};
-  const int begin = this->needed_.begin;  // 0 unless vectors run along rows
+
   Patch patch = patch_of(slot, this->needed_);
-  if (is_used_in_place(slot, patch)) return {static_cast<const T*>(patch.data) - begin, patch.line_stride};
+  if (is_used_in_place(slot, patch)) return {static_cast<const T*>(patch_of(slot, {}).data), patch.line_stride};
   // A broadcast line is loaded once. Scoring overwrites the scores and the mask, so it goes where that happens last.
   const bool is_broadcast = patch.line_stride == 0 && patch.lines > 1;
   const Plane<T> to = is_broadcast ? Plane<T>{plane(slot).line(patch.lines - 1), 0} : plane(slot);
   if (is_broadcast) patch.lines = 1;
-  load_patch(patch, Plane<T>{to.data + begin, to.pitch}, planes_[kSparePlane]);
+  load_patch(patch, Plane<T>{to.data + this->needed_.begin, to.pitch}, planes_[kSparePlane]);
   return to;
 }
 
