@@ -12,6 +12,9 @@ if(SUMEXP_CUDA)
   include(cuda.cmake)
 endif()
 
+# Position-independent code is otherwise not inlined, even within its file.
+target_compile_options(sumexp PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+
 # A small call spends much of its time copying views and layouts. By default GCC does that with x86's string
 # instructions, which take longer to start than memcpy takes in all.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -17,11 +17,9 @@ nb::capsule keeper_of(const Tensor& tensor) {
 
 ArrayKind::ArrayKind(const char* name) noexcept : name_(name), next_(std::exchange(first_kind, this)) {}
 
-ArrayKind* ArrayKind::of(nb::handle object) {
+ArrayKind* ArrayKind::of_type(nb::handle type) {
   static std::pair<PyObject*, ArrayKind*> last;  // a call asks about each of its arrays several times
-  const nb::handle type = object.type();
   if (type.ptr() == last.first) return last.second;
-  if (object.is_none() || PyFloat_CheckExact(object.ptr()) || PyLong_Check(object.ptr())) return nullptr;
   static std::unordered_map<PyObject*, ArrayKind*> known;
   auto found = known.find(type.ptr());
   if (found == known.end()) {

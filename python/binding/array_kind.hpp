@@ -26,7 +26,10 @@ class ArrayKind {
   virtual ~ArrayKind() = default;
 
   // Null for an object that is no known array.
-  static ArrayKind* of(nb::handle object);
+  static ArrayKind* of(nb::handle object) {
+    const bool is_option = object.is_none() || PyFloat_CheckExact(object.ptr()) || PyLong_Check(object.ptr());
+    return is_option ? nullptr : of_type(object.type());
+  }
 
   [[nodiscard]] const char* name() const { return name_; }
 
@@ -62,6 +65,8 @@ class ArrayKind {
   static bool derives_from(nb::handle type, const char* module, const char* name);
 
  private:
+  static ArrayKind* of_type(nb::handle type);
+
   const char* name_;
   ArrayKind* next_;
 };

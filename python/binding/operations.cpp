@@ -5,38 +5,31 @@
 
 #include <unordered_map>
 
-#include "binding/arguments.hpp"
 #include "binding/module.hpp"
 #include "binding/torch_kind.hpp"
 
 namespace sumexp::python {
 namespace {
 
+nb::object wrap(Call& call, table::Results& results) {
+  if (results.count() == 1) return results.is_given() ? call.written() : call.wrap(results[0]);
+  auto several = nb::steal<nb::tuple>(PyTuple_New(results.count()));
+  for (int i = 0; i < results.count(); ++i) PyTuple_SET_ITEM(several.ptr(), i, call.wrap(results[i]).release().ptr());
+  return several;
+}
+
 // One result stands alone, and several make a tuple. With `internal` arguments, it is paired with what the call saved.
 nb::object execute(nb::handle name, const nb::tuple& arguments, nb::handle out, nb::handle internal) {
-  const table::Operation& operation = operation_named(name);
-  return named(operation.name_in_errors, [&]() -> nb::object {
-    Call call(operation.name_in_errors, arguments, out);
-    const std::unique_ptr<table::AnyCall> target = operation.new_call();
-    read_arguments(call, *target, arguments, internal);
-    const std::optional<View> given = call.read_out();
-    const Context context = call.context();
-    table::Results results(context, given);
-    call.run([&] { target->run(results); });
-
-    nb::object result;
-    if (results.count() == 1) {
-      result = given ? call.written() : call.wrap(results[0]);
-    } else {
-      nb::list several;
-      for (int i = 0; i < results.count(); ++i) several.append(call.wrap(results[i]));
-      result = nb::tuple(several);
-    }
-    if (internal.is_none()) return result;
+  nb::object result;
+  with_arguments(name, arguments, out, internal, [&](Call& call, table::AnyCall& target, table::Results& results) {
+    call.run([&] { target.run(results); });
+    result = wrap(call, results);
+    if (internal.is_none()) return;
     nb::list saved;
     for (const std::optional<Tensor>& tensor : results.saved) saved.append(tensor ? call.wrap(*tensor) : nb::none());
-    return nb::make_tuple(result, saved);
+    result = nb::make_tuple(result, saved);
   });
+  return result;
 }
 
 // The same, but through as much of PyTorch as must see the call.
@@ -52,9 +45,8 @@ nb::object run(nb::handle name, const nb::tuple& arguments, nb::handle out) {
   const table::Operation& operation = operation_named(name);
   named(operation.name_in_errors, [&] {
     std::size_t next = 0;
-    operation.new_call()->list([&](const table::Parameter& parameter) {
-      if (parameter.revision == table::kInternal || next == arguments.size()) return;
-      check_before_dispatch(arguments[next++], parameter.name, false);
+    list_parameters(operation, [&](const table::Parameter& parameter) {
+      if (next < arguments.size()) check_before_dispatch(arguments[next++], parameter.name, false);
     });
     check_before_dispatch(out, "out", true);
   });

@@ -1,7 +1,6 @@
 // What the table says without running anything. sumexp/_table.py gives it names.
 #include <nanobind/stl/string_view.h>
 
-#include "binding/arguments.hpp"
 #include "binding/module.hpp"
 #include "binding/operations.hpp"
 #include "binding/options.hpp"
@@ -66,8 +65,7 @@ nb::list describe_table() {
     if (operation.is_internal) continue;
     nb::list parameters;
     nb::list differentiates;
-    operation.new_call()->list([&](const table::Parameter& parameter) {
-      if (parameter.revision == table::kInternal) return;
+    list_parameters(operation, [&](const table::Parameter& parameter) {
       const auto& [name, field, role, revision] = parameter;
       parameters.append(
           nb::make_tuple(name, revision, role == Role::scores, role == Role::upstream, role == Role::picks_second) +
@@ -103,28 +101,23 @@ nb::object source_of(table::AnyCall& target, const std::int64_t* number) {
 
 // For each result: its dtype, and its dimensions from the innermost, with the sources of their sizes and model strides.
 nb::list infer(nb::handle name, const nb::tuple& arguments, nb::handle out, bool checks) {
-  const table::Operation& operation = operation_named(name);
-  return named(operation.name_in_errors, [&] {
-    Call call(operation.name_in_errors, arguments, out);
-    const std::unique_ptr<table::AnyCall> target = operation.new_call();
-    read_arguments(call, *target, arguments, nb::none());
-    const Context context;
-    table::Results results(context, call.read_out());
-    target->infer(results, checks);
-    nb::list rules;
-    for (int i = 0; i < results.count(); ++i) {
-      const table::ShapeRule& rule = results.rule(i);
-      const auto order = dense_order(rule.shape(), rule.model_strides());
-      nb::list dimensions;
-      for (const int d : std::span(order.data(), rule.rank)) {
-        const auto& [size, stride, fixed_size] = rule.dimensions[d];
-        dimensions.append(
-            nb::make_tuple(d, size ? source_of(*target, size) : nb::int_(fixed_size), source_of(*target, stride)));
-      }
-      rules.append(nb::make_tuple(name_of(rule.dtype), dimensions));
-    }
-    return rules;
-  });
+  nb::list rules;
+  with_arguments(
+      name, arguments, out, nb::none(), [&](Call& /*call*/, table::AnyCall& target, table::Results& results) {
+        target.infer(results, checks);
+        for (int i = 0; i < results.count(); ++i) {
+          const table::ShapeRule& rule = results.rule(i);
+          const auto order = dense_order(rule.shape(), rule.model_strides());
+          nb::list dimensions;
+          for (const int d : std::span(order.data(), rule.rank)) {
+            const auto& [size, stride, fixed_size] = rule.dimensions[d];
+            dimensions.append(
+                nb::make_tuple(d, size ? source_of(target, size) : nb::int_(fixed_size), source_of(target, stride)));
+          }
+          rules.append(nb::make_tuple(name_of(rule.dtype), dimensions));
+        }
+      });
+  return rules;
 }
 
 const Definitions kTable([](nb::module_& module) {

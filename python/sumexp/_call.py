@@ -9,6 +9,7 @@ from sumexp._loaded import loaded
 from sumexp._table import NAMES, TABLE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_IS_COMPILING = "loaded.torch is not None and loaded.torch.compiler.is_dynamo_compiling()"
 _COPIED = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
 
 
@@ -29,11 +30,12 @@ def call_with(name: str, arguments: tuple[Any, ...], out: Any = None, **changes:
     return call(name, tuple({**by_name(name, arguments), **changes}.values()), out)
 
 
-def operation(run: Callable[..., Any] = call) -> Callable[[Function], Function]:
-    """Gives a function the body `return run(name, arguments, **others)`, for the operation of the same name.
+def operation(runner: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
+    """Gives a function the body `return runner(name, arguments, **others)`, for the operation of the same name.
 
     `arguments` are in the table's order, with its defaults for those that the function lacks. `others` are those that
-    the table lacks. The body is compiled, as a dataclass's is, since matching names would slow every call.
+    the table lacks. Without a `runner` it does as `call`. The body is compiled, as a dataclass's is, since matching
+    names would slow every call.
     """
 
     def complete(declared: Function) -> Function:
@@ -41,9 +43,10 @@ def operation(run: Callable[..., Any] = call) -> Callable[[Function], Function]:
         own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         signature = ", ".join((*own[: code.co_argcount], "*", *own[code.co_argcount :])).removesuffix("*")
         arguments = "".join(f"{p.name if p.name in own else repr(p.default)}, " for p in TABLE[name].parameters)
-        others = "".join(f", {each}={each}" for each in own if each not in NAMES[name])
-        scope = {"run": run}
-        source = f"def {name}({signature}): return run({name!r}, ({arguments}){others})"
+        others = "".join(f", {each}={each}" if runner else f", {each}" for each in own if each not in NAMES[name])
+        callee = "runner" if runner else f"(call if {_IS_COMPILING} else run)"  # which saves a frame
+        scope: dict[str, Any] = {"runner": runner, "call": call, "run": run, "loaded": loaded}
+        source = f"def {name}({signature}): return {callee}({name!r}, ({arguments}){others})"
         exec(compile(source, f"<sumexp.{name}>", "exec"), scope)
         return cast("Function", functools.update_wrapper(scope[name], declared, _COPIED))
 

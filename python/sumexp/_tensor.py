@@ -71,11 +71,13 @@ class Tensor(_core.TensorBase):
     def to_device(self, device: str) -> Tensor:
         """Itself if it is on that device, and otherwise a copy. `device` is "cpu", "cuda" or "cuda:N"."""
         gpu = _gpu_of("to_device", device)
-        return self if gpu == self._gpu else _core.to_device(self, gpu)
+        return self if gpu == self._gpu else cast(Tensor, _core.to_device(self, gpu))
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with the dimensions in this order, or by default reversed, as in NumPy."""
-        return _core.transpose(self, axes[0] if len(axes) == 1 else axes or tuple(reversed(range(self.ndim))))
+        return cast(
+            Tensor, _core.transpose(self, axes[0] if len(axes) == 1 else axes or tuple(reversed(range(self.ndim))))
+        )
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         axes = list(range(self.ndim))
@@ -86,10 +88,10 @@ class Tensor(_core.TensorBase):
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """A view where strides can express the new shape, and otherwise a copy. One size may be -1."""
-        return _core.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return cast(Tensor, _core.reshape(self, shape[0] if len(shape) == 1 else shape))
 
     def astype(self, dtype: DType) -> Tensor:
-        return cast("Tensor", _arrays.astype(self, dtype))
+        return cast(Tensor, _arrays.astype(self, dtype))
 
     def item(self) -> Any:
         return to_numpy(self).item()
@@ -206,7 +208,7 @@ def from_numpy(array: Array) -> Tensor:
     """A Tensor on the CPU that shares the array's memory. An unaligned or byte-swapped array is copied."""
     if not isinstance(array, np.ndarray) and hasattr(array, "__dlpack__"):
         raise TypeError(f"from_numpy: use from_dlpack for a {type(array).__name__}")
-    return _core.from_numpy(array)
+    return cast(Tensor, _core.from_numpy(array))
 
 
 def from_dlpack(array: Array) -> Tensor:
@@ -224,7 +226,7 @@ def from_dlpack(array: Array) -> Tensor:
         if "max_version" not in str(error):
             raise
         capsule = array.__dlpack__(stream=stream)
-    return _core.from_capsule(capsule)
+    return cast(Tensor, _core.from_capsule(capsule))
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -233,18 +235,17 @@ def to_numpy(tensor: Tensor) -> np.ndarray[Any, Any]:
         raise TypeError(f"to_numpy: expected a sumexp.Tensor, not a {type(tensor).__name__}")
     if tensor.ndim == 0:
         return to_numpy(tensor[None]).reshape(())
-    array: np.ndarray[Any, Any] = _core.to_numpy(tensor.to_device("cpu"))
-    return array
+    return _core.to_numpy(tensor.to_device("cpu"))
 
 
 def empty(shape: int | Sequence[int], dtype: DType = "float32", device: str = "cpu") -> Tensor:
     """A new Tensor in C order, with undefined values."""
-    return _core.empty(shape, dtype, _gpu_of("empty", device))
+    return cast(Tensor, _core.empty(shape, dtype, _gpu_of("empty", device)))
 
 
 def zeros(shape: int | Sequence[int], dtype: DType = "float32", device: str = "cpu") -> Tensor:
     """A new Tensor of zeros, in C order."""
-    return _core.zeros(shape, dtype, _gpu_of("zeros", device))
+    return cast(Tensor, _core.zeros(shape, dtype, _gpu_of("zeros", device)))
 
 
 def synchronize(device: str = "cuda") -> None:

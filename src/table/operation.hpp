@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <type_traits>
 #include <vector>
 
@@ -40,7 +39,8 @@ class AnyCall {
 };
 
 struct Operation : Traits {
-  std::unique_ptr<AnyCall> (*new_call)();  // with the default arguments
+  // Gives `body` a call with the default arguments.
+  void (*with_call)(const std::function<void(AnyCall&)>& body);
 };
 
 std::vector<Operation>& operations();
@@ -92,7 +92,10 @@ Results call(Definition&& definition, const Context& context, const std::optiona
 template <class Definition>
 class CallOf : public AnyCall {
  public:
-  CallOf() {}  // NOLINT(modernize-use-equals-default): a defaulted one would first zero the arguments
+  static void lend_to(const std::function<void(AnyCall&)>& body) {
+    CallOf call;
+    body(call);
+  }
   void list(const Visitor& each) override { definition_.list(each); }
   void infer(Results& results, bool checks) override {
     if (checks) check(definition_, results.context());
@@ -107,11 +110,7 @@ class CallOf : public AnyCall {
 // A static object of this type puts the definitions into the table.
 template <class... Definitions>
 struct Entries {
-  Entries() noexcept {
-    (operations().push_back(
-         {Definitions::kTraits, []() -> std::unique_ptr<AnyCall> { return std::make_unique<CallOf<Definitions>>(); }}),
-     ...);
-  }
+  Entries() noexcept { (operations().push_back({Definitions::kTraits, CallOf<Definitions>::lend_to}), ...); }
 };
 
 }  // namespace sumexp::table

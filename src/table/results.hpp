@@ -19,7 +19,7 @@ class Results {
 
   void declare(const ShapeRule& rule) { rules_.at(count_++) = rule; }
   [[nodiscard]] int count() const { return count_; }
-  [[nodiscard]] const ShapeRule& rule(int index) const { return *rules_[index]; }
+  [[nodiscard]] const ShapeRule& rule(int index) const { return rules_[index]; }
   // Throws unless what the caller gave fits its rule, and is apart from the arrays that `list` shows a visitor.
   void check_given(const std::function<void(const Visitor&)>& list) const;
   [[nodiscard]] bool is_given() const { return given_ >= 0; }
@@ -40,7 +40,7 @@ class Results {
   const Context& context_;
   int count_ = 0;
   int given_ = -1;
-  std::array<std::optional<ShapeRule>, kMost> rules_;
+  std::array<ShapeRule, kMost> rules_;
   std::array<std::optional<Tensor>, kMost> tensors_;
 };
 

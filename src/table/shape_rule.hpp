@@ -17,6 +17,7 @@ struct Dimension {
 
 class ShapeRule {
  public:
+  ShapeRule() : ShapeRule(DType::float32, cpu()) {}
   ShapeRule(DType dtype, Device device) : dtype(dtype), device(device) {}
 
   // Appends one of an array's dimensions, with its place in memory unless `in_c_order`.

@@ -13,7 +13,7 @@ from sumexp._table import Role
 from sumexp._torch import formulas
 from sumexp._torch.batching import run_batched
 from sumexp._torch.formulas import reduced_dims
-from sumexp._torch.operation import Arguments, Dropped, Operation, as_tuple
+from sumexp._torch.operation import OPTION_TYPES, Arguments, Dropped, Operation, as_tuple
 
 
 def needed_by(ctx: Any, operation: Operation) -> list[str]:
@@ -31,20 +31,24 @@ def is_plain(grad: Tensor) -> bool:
     )
 
 
-def save(ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Collection[str]) -> None:
+def tensor_places(a: Arguments) -> list[int]:
+    return [i for i, x in enumerate(a) if type(x) not in OPTION_TYPES and isinstance(x, Tensor)]
+
+
+def save(
+    ctx: Any, operation: Operation, a: Arguments, result: Any, needed: Collection[str], places: Sequence[int] = ()
+) -> None:
     """Tensors go through save_for_backward, so that version checks and checkpointing see them."""
-    values = list(a)
-    for name in operation.unused_by_gradients(a, needed):
-        tensor = getattr(a, name)
-        values[a._fields.index(name)] = Dropped(tensor.dtype, tensor.shape)
-    places, tensors = [], []
-    for i in operation.arrays:
-        if values[i] is not None and isinstance(values[i], Tensor):
-            places.append(i)
-            tensors.append(values[i])
+    values, unused, kept, tensors = list(a), operation.unused_by_gradients(a, needed), [], []
+    for i in places or tensor_places(a):
+        if a._fields[i] in unused:
+            values[i] = Dropped(a[i].dtype, a[i].shape)
+        else:
+            kept.append(i)
+            tensors.append(a[i])
             values[i] = None
     ctx.save_for_backward(*tensors, *operation.kept(ctx, a, as_tuple(result), needed))
-    ctx.kept = values, places, needed
+    ctx.kept = values, kept, needed
 
 
 def restore(ctx: Any, operation: Operation) -> tuple[Arguments, Sequence[Tensor], Collection[str]]:
@@ -132,16 +136,20 @@ def eager_function(
     return private.base_apply(_function(operation, forward=forward, backward=backward))
 
 
-def recorded(operation: Operation, run: Callable[[Any, Arguments, Collection[str]], Any]) -> Callable[..., Any]:
-    """`run` has the signature of Operation.forward."""
+def recorded(operation: Operation, run: Callable[[Any, Arguments, Collection[str]], Any]) -> Callable[[Arguments], Any]:
+    """`run` has the signature of Operation.forward. Autograd sees only the tensors, since each input costs it time."""
 
-    def forward(ctx: Any, *values: Any) -> Any:
-        a, needed = operation.arguments(values), needed_by(ctx, operation)
+    def forward(ctx: Any, a: Arguments, places: list[int], *_tensors: Tensor) -> Any:
+        ctx.places, needed = places, [a._fields[i] for i in compress(places, ctx.needs_input_grad[2:])]
         result = run(ctx, a, needed)
-        save(ctx, operation, a, result, needed)
+        save(ctx, operation, a, result, needed, places)
         return result
 
-    return eager_function(operation, forward, lambda ctx, *grads: backward(ctx, operation, grads))
+    def backward_to_tensors(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *map(backward(ctx, operation, grads).__getitem__, ctx.places)
+
+    apply = eager_function(operation, forward, backward_to_tensors)
+    return lambda a: apply(a, places := tensor_places(a), *map(a.__getitem__, places))
 
 
 def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[..., Any]:

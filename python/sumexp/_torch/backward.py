@@ -9,7 +9,8 @@ from sumexp._torch.operation import Arguments, Operation
 class BackwardOf(Operation):
     def __init__(self, forward: Operation) -> None:
         super().__init__(str(forward.definition.backward))
-        self.of = forward
+        self.of, forward.backward_operation = forward, self
+        forward.pack_backward = self.packer(self.picker or "", *(*self.upstream, "")[:2], *forward.parameters)
 
     def differentiated(self, a: Arguments) -> list[str]:
         """The inputs whose gradients are this call's results."""

@@ -20,7 +20,7 @@ from sumexp._torch.operation import PLAIN_TYPES, Arguments
 
 # Beyond this either way, a gradient written for the named scale might leave the range of float32 and bfloat16.
 _WIDEST_SCALE = 2.0**32
-_OPTIONS = [i for i in CROSS_ENTROPY.arrays if i > 0]
+_with_upstream = WITH_GRADIENT.packer("grad", *CROSS_ENTROPY.parameters)
 
 
 def capture_of(tensor: Tensor) -> int:
@@ -93,10 +93,8 @@ def _harmless(scale: Any, logits: Tensor) -> Tensor | None:
 def _forward_to_gradient(ctx: Any, _logits: Tensor, a: Arguments, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradient is a result too, which ties it to the logits for higher derivatives."""
     is_traced = type(a.logits) not in PLAIN_TYPES
-    loss, gradient, row_losses = (run if is_traced else execute)(
-        WITH_GRADIENT.name, WITH_GRADIENT.taken_from(a, grad=scale)
-    )
-    options = {i: a[i] for i in _OPTIONS if a[i] is not None and isinstance(a[i], Tensor)}
+    loss, gradient, row_losses = (run if is_traced else execute)(WITH_GRADIENT.name, _with_upstream((scale, *a)))
+    options = {i: a[i] for i in autograd.tensor_places(a)[1:]}
     ctx.save_for_backward(gradient, row_losses, scale, *options.values())
     ctx.kept = [None if i == 0 or i in options else value for i, value in enumerate(a)], list(options)
     ctx.capture, ctx.is_shared = 0 if is_traced else capture_of(gradient), False
@@ -161,7 +159,7 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
 
 def _forward_to_both(ctx: Any, *values: Any) -> Any:
     a, scale = CROSS_ENTROPY.arguments(values[:-1]), values[-1]
-    (loss, gradient, _), (divisor,) = execute(WITH_GRADIENT.name, WITH_GRADIENT.taken_from(a, grad=scale), None, {})
+    (loss, gradient, _), (divisor,) = execute(WITH_GRADIENT.name, _with_upstream((scale, *a)), None, {})
     ctx.early, ctx.capture = (gradient, scale, divisor), capture_of(gradient)
     autograd.save(ctx, CROSS_ENTROPY, a, loss, autograd.needed_by(ctx, CROSS_ENTROPY))
     return loss

@@ -144,7 +144,7 @@ class Operator:
         if private.is_forward_mode() or (is_recorded and private.is_differentiating_or_batching()):
             check(self.operation, a)
             return self.operation.composed(a)
-        return self._recorded(*a) if is_recorded else self._below_autograd(None, a, ())
+        return self._recorded(a) if is_recorded else self._below_autograd(None, a, ())
 
     def _below_autograd(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
         with private.below_autograd():

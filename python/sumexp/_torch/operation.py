@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -21,10 +22,11 @@ from sumexp._table import TABLE, Parameter, Role
 Arguments: TypeAlias = Any
 """A named tuple, with a field for each parameter."""
 
+Packer: TypeAlias = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NUMBERS = frozenset((float, int, bool, torch.SymFloat, torch.SymInt, torch.SymBool))
-_OPTIONS = _NUMBERS | {str}
+OPTION_TYPES = _NUMBERS | {str, type(None)}
 _ARRAY_ROLES = Role.ARRAY, Role.BROADCAST, Role.PER_ROW, Role.SHARED
 _OPEN_SIDE = 2**62  # of a window, since a schema's list cannot hold None
 
@@ -42,6 +44,10 @@ class Dropped:
 class Operation:
     """A subclass gives `composed`. Making an instance enters it in OPERATIONS."""
 
+    # Set by the backward operation, if there is one. The second takes its picker, two upstream gradients and `a`.
+    backward_operation: "Operation"
+    pack_backward: Packer
+
     def __init__(self, name: str) -> None:
         self.name, self.definition = name, TABLE[name]
         parameters = self.definition.parameters
@@ -51,29 +57,29 @@ class Operation:
         self.lead = next((each.name for each in parameters if each.is_scores), None)  # what its axis refers to
         self.upstream = [each.name for each in parameters if each.is_upstream]
         self.picker = next((each.name for each in parameters if each.picks_second), None)
-        self.named = collections.namedtuple("Arguments", self.parameters, defaults=self.defaults)  # type: ignore[misc]
-        self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, self.named)
+        named = collections.namedtuple("Arguments", self.parameters)  # type: ignore[misc]
+        self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, named)
         self.arrays = [i for i, each in enumerate(parameters) if each.role in _ARRAY_ROLES]
         self.options = [(i, each.role) for i, each in enumerate(parameters) if each.role not in _ARRAY_ROLES]
         self._roles = list(self.parameters.values())
-        self._defaults = [(each.name, each.default) for each in parameters]
-        self._indices = {each.name: i for i, each in enumerate(parameters)}
+        self._packers: dict[tuple[Any, ...], Packer] = {}
         OPERATIONS[name] = self
 
-    def taken_from(self, a: Arguments, **changes: Any) -> Arguments:
-        """Its arguments from those of the same names in a call of any operation, or else its defaults."""
-        values = [getattr(a, name, default) for name, default in self._defaults]
-        for name, value in changes.items():
-            values[self._indices[name]] = value
-        return self.arguments(values)
+    def packer(self, *names: str) -> Packer:
+        """A function from values of these names to its arguments. The first of a name counts, or else the default."""
+        pick, defaults = operator.itemgetter(*map((*names, *self.parameters).index, self.parameters)), self.defaults
+        return lambda values: pick(values + defaults)
 
-    @property
-    def backward_operation(self) -> "Operation":
-        return OPERATIONS[str(self.definition.backward)]
+    def taken_from(self, a: Arguments, **changes: Any) -> Arguments:
+        """Its arguments from the changes, and else from those of the same names in a call of any operation."""
+        key = type(a), *changes
+        if key not in self._packers:
+            self._packers[key] = self.packer(*changes, *a._fields)
+        return self.arguments(self._packers[key]((*changes.values(), *a)))
 
     def backward_arguments(self, a: Arguments, grads: Sequence[Tensor], **changes: Any) -> Arguments:
-        backward = self.backward_operation
-        return backward.taken_from(a, **dict(zip(backward.upstream, grads, strict=False)), **changes)
+        changes.update(zip(self.backward_operation.upstream, grads, strict=False))
+        return self.backward_operation.taken_from(a, **changes)
 
     def composed(self, a: Arguments) -> Any:
         """The same from differentiable PyTorch operations, for the derivatives that have no kernel."""
@@ -83,13 +89,11 @@ class Operation:
         self, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
     ) -> dict[str, Tensor]:
         """Any of the needed gradients, by default those of the backward operation. The others come from `composed`."""
-        found = {}
-        for i, name in enumerate(self.definition.differentiates):
-            if name in needed:
-                picker = self.backward_operation.picker
-                picked = {picker: i == 1} if picker else {}
-                found[name] = self.backward_operation(*self.backward_arguments(a, grads, **picked))
-        return found
+        return {
+            name: call(self.backward_operation.name, self.pack_backward((i == 1, *(*grads, None)[:2], *a)))
+            for i, name in enumerate(self.definition.differentiates)
+            if name in needed
+        }
 
     def kept(self, ctx: Any, a: Arguments, results: Sequence[Tensor], needed: Collection[str]) -> Sequence[Tensor]:
         """The `results` that `gradients` gets."""
@@ -132,7 +136,7 @@ class Operation:
                 device = next((value.device for value in arguments if isinstance(value, Tensor)), None)
                 values[i] = _as_operand(values[i], device, self.name, self.definition.parameters[i])
         for i, role in self.options:
-            if values[i] is not None and (role is Role.DTYPE or type(values[i]) not in _OPTIONS):
+            if values[i] is not None and (role is Role.DTYPE or type(values[i]) not in OPTION_TYPES):
                 values[i] = _as_option(values[i], role)
         return self.arguments(values)
 

@@ -40,6 +40,8 @@ def record(name: str, arguments: tuple[Any, ...], out: Any, grad_scale: Any = No
     operation = OPERATIONS[name]
     if out is not None:
         raise _out_is_refused(name)
+    if len(arguments) < len(operation.defaults):
+        arguments += operation.defaults[len(arguments) :]
     try:
         result = operation.record_quickly(arguments)
         if result is not None:
@@ -47,7 +49,7 @@ def record(name: str, arguments: tuple[Any, ...], out: Any, grad_scale: Any = No
         a = operation.prepare(arguments)
         if operation is losses.CROSS_ENTROPY:
             result = early_gradient.record(a, grad_scale)
-        return _RECORDED[name](*a) if result is None else result
+        return _RECORDED[name](a) if result is None else result
     except TensorWithoutMemory:
         return dispatch(name, arguments, None)
 

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sumexp._call import call
 from sumexp._core import execute
 from sumexp._torch import formulas
 from sumexp._torch.autograd import eager_function, is_plain
+from sumexp._torch.backward import BackwardOf
 from sumexp._torch.formulas import accumulator, reduced_dims
 from sumexp._torch.operation import Arguments, Operation
+
+_SIMPLE_OPTIONS = "axis", "temperature", "causal"
 
 
 def _accumulator(a: Arguments, *arrays: Any) -> torch.dtype:
@@ -52,30 +56,29 @@ class Softmax(Operation):
         super().__init__(name)
         self.sign, self.is_log = sign, is_log
         of_gradient = SoftmaxBackward(self)
-        self._simple = operator.itemgetter(*map(self._indices.get, ("x", "axis", "temperature", "causal")))
-        self._others = operator.itemgetter(*map(self._indices.get, self.parameters.keys() - _SIMPLE_PARAMETERS))
+        pack = of_gradient.packer("grad", "y", "dtype", *_SIMPLE_OPTIONS)
+        names = list(self.parameters)
+        self._simple = operator.itemgetter(*map(names.index, _SIMPLE_OPTIONS))
+        self._others = operator.itemgetter(*map(names.index, set(names) - {"x", "dtype", *_SIMPLE_OPTIONS}))
 
-        def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+        def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
             y = execute(name, arguments)
             ctx.save_for_backward(y)
-            ctx.options = *options, x.dtype
+            ctx.options = x.dtype, *self._simple(arguments)
             return y
 
-        def backward(ctx: Any, grad: Tensor) -> tuple[Any, None, None]:
-            (y,), (axis, temperature, causal, dtype) = ctx.saved_tensors, ctx.options
-            a = of_gradient.named(grad=grad, y=y, axis=axis, temperature=temperature, causal=causal, dtype=dtype)
-            return of_gradient(*a), None, None
+        def backward(ctx: Any, grad: Tensor) -> tuple[Any, None]:
+            return call(of_gradient.name, pack((grad, *ctx.saved_tensors, *ctx.options))), None
 
         self._record_alone = eager_function(self, forward, backward)
 
     def record_quickly(self, arguments: tuple[Any, ...]) -> Any:
-        arguments += self.defaults[len(arguments) :]
         for value in self._others(arguments):
             if value is not None:
                 return None
-        x, axis, temperature, causal = self._simple(arguments)
+        axis, temperature, causal = self._simple(arguments)
         is_fixed = type(axis) is int and type(temperature) is float and type(causal) is bool
-        return self._record_alone(x, arguments, (axis, temperature, causal)) if is_fixed else None
+        return self._record_alone(arguments[0], arguments) if is_fixed else None
 
     def composed(self, a: Arguments) -> Tensor:
         logs = _log_probabilities(*_scores(a, self.sign), a.sink)
@@ -147,10 +150,13 @@ class Softmax(Operation):
         return _summed_to(-total * formulas.kept(probability.isfinite() | (total != 0), probability), a.sink)
 
 
-class SoftmaxBackward(Operation):
-    def __init__(self, forward: Softmax) -> None:
-        super().__init__(str(forward.definition.backward))
-        self.of = forward
+class SoftmaxBackward(BackwardOf):
+    """It starts from the forward call's result."""
+
+    of: Softmax
+
+    def batches_as_rows(self, a: Arguments) -> bool:
+        return True
 
     def composed(self, a: Arguments) -> Tensor:
         dims, wide = reduced_dims(a.axis, a.y.dim()), _accumulator(a, a.y, a.grad, a.x)
@@ -209,7 +215,6 @@ class TopK(Operation):
         return whole.in_scores(a, y, scatter(torch.zeros_like(y), dim, indices, grads[0]), needed, {})
 
 
-_SIMPLE_PARAMETERS = {"x", "axis", "temperature", "causal", "dtype"}
 _SOFTMAX, _LOG_SOFTMAX, _LOGSUMEXP = Softmax("softmax"), Softmax("log_softmax", is_log=True), LogSumExp("logsumexp")
 Softmax("softmin", sign=-1)
 TopK("topk_softmax")

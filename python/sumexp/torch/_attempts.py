@@ -6,7 +6,7 @@ They get plain tensors, or the fake ones that stand for those while a graph is c
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,11 @@ from sumexp._torch.operation import OPERATIONS, PLAIN_TYPES, Arguments
 from sumexp._torch.routing import is_eager
 
 _FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
-_LOGSUMEXP = OPERATIONS["logsumexp"]
+_pack_softmax = OPERATIONS["softmax"].packer("x", "axis", "dtype")
+_pack_logsumexp = OPERATIONS["logsumexp"].packer("x", "axis", "dtype", "keepdims")
+_pack_loss = CROSS_ENTROPY.packer(
+    "logits", "target", "axis", "class_weight", "ignore_index", "reduction", "label_smoothing"
+)
 
 
 def _takes(input: Any) -> bool:
@@ -55,13 +59,13 @@ def _run_in_c_order(name: str, arguments: tuple[Any, ...]) -> Any:
     return run(name, (x, *arguments[1:]))
 
 
-def _unless_refused(name: str, arguments: tuple[Any, ...], function: Any = run) -> Tensor | None:
+def _unless_refused(name: str, arguments: tuple[Any, ...], function: Callable[..., Tensor] = run) -> Tensor | None:
     """sumexp refuses a call before it writes anything. PyTorch then takes it, or raises its own error."""
     try:
         if type(arguments[0]) not in PLAIN_TYPES:  # once compiled, it would be too late
             operation = OPERATIONS[name]
             check(operation, operation.prepare(arguments))
-        return cast("Tensor", function(name, arguments))
+        return function(name, arguments)
     except (TypeError, ValueError, IndexError) as error:
         if not getattr(error, "is_from_sumexp", False):
             raise
@@ -85,7 +89,7 @@ def softmax(
             return None
         elif torch.promote_types(input.dtype, dtype) != dtype:
             input = input.to(dtype)  # PyTorch rounds the input, not only the result
-        return _unless_refused(name, OPERATIONS[name].named(x=input, axis=dim, dtype=dtype), _run_in_c_order)
+        return _unless_refused(name, _pack_softmax((input, dim, dtype)), _run_in_c_order)
     return _unless_refused(name, (input, dim))
 
 
@@ -95,7 +99,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False, *, out: Any = None
     if out is not None or not has_axes or not (is_plain or _takes(input)):
         return None
     dtype = torch.float32 if not is_plain and _is_autocast_to_float32(input) else None
-    result = _unless_refused("logsumexp", _LOGSUMEXP.named(input, dim, dtype=dtype, keepdims=keepdim))
+    result = _unless_refused("logsumexp", _pack_logsumexp((input, dim, dtype, keepdim)))
     return result if is_plain or result is None else result.contiguous()
 
 
@@ -120,15 +124,7 @@ def cross_entropy(
         return None
     if size_average is not None or reduce is not None:
         reduction = private.legacy_reduction(size_average, reduce)
-    a = CROSS_ENTROPY.named(
-        input,
-        target,
-        min(input.ndim - 1, 1),
-        class_weight=weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-    )
+    a = _pack_loss((input, target, min(input.ndim - 1, 1), weight, ignore_index, reduction, label_smoothing))
     loss = _unless_refused("cross_entropy", a, _run_holding_copies)
     if loss is None:
         return None
@@ -136,8 +132,9 @@ def cross_entropy(
     return loss if is_plain else loss.contiguous()
 
 
-def _run_holding_copies(name: str, a: Arguments) -> Any:
+def _run_holding_copies(name: str, arguments: tuple[Any, ...]) -> Any:
     """PyTorch's loss holds copies of some operands, so a program may change those before the backward pass."""
+    a = CROSS_ENTROPY.arguments(arguments)
     is_learned = a.logits.requires_grad or a.target.requires_grad or getattr(a.class_weight, "requires_grad", False)
     if not (is_learned or private.is_functorch_active()) or not torch.is_grad_enabled():
         return run(name, a)
