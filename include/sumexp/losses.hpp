@@ -52,6 +52,8 @@ struct LossAndGradient {
 // `target` holds class indices, with the logits' shape less the axis, or probabilities, with their whole shape.
 Tensor cross_entropy(const View& logits, const View& target, const LossOptions& options = {},
                      const Context& context = {});
+void cross_entropy(const View& logits, const View& target, const View& out, const LossOptions& options = {},
+                   const Context& context = {});
 // `grad` is 0-d, or has the loss's shape.
 Tensor cross_entropy_backward(const View& grad, const View& logits, const View& target, const LossOptions& options = {},
                               const Destination& destination = {}, const Context& context = {});
@@ -79,6 +81,8 @@ struct TokenLogprobs {
 // The entropy has one value a row, and is 0 where the row has targets and all are ignored.
 TokenLogprobs token_logprobs(const View& logits, const View& target, const LogprobOptions& options = {},
                              const Context& context = {});
+void token_logprobs(const View& logits, const View& target, const View& out, const LogprobOptions& options = {},
+                    const Context& context = {});
 // `entropy_grad` needs `return_entropy`.
 Tensor token_logprobs_backward(const View& logp_grad, const std::optional<View>& entropy_grad, const View& logits,
                                const View& target, const LogprobOptions& options = {},
@@ -107,7 +111,11 @@ enum class Side : std::uint8_t { p, q };
 // KL(softmax(p_logits) || softmax(q_logits)), one value a row.
 Tensor kl_divergence(const View& p_logits, const View& q_logits, const DivergenceOptions& options = {},
                      const Context& context = {});
+void kl_divergence(const View& p_logits, const View& q_logits, const View& out, const DivergenceOptions& options = {},
+                   const Context& context = {});
 Tensor kl_divergence_backward(const View& grad, const View& p_logits, const View& q_logits, Side side,
                               const DivergenceOptions& options = {}, const Context& context = {});
+void kl_divergence_backward(const View& grad, const View& p_logits, const View& q_logits, Side side, const View& out,
+                            const DivergenceOptions& options = {}, const Context& context = {});
 
 }  // namespace sumexp

@@ -83,9 +83,12 @@ void softmin_backward(const View& grad, const Saved& saved, const View& out, con
                       const Context& context = {});
 
 Tensor logsumexp(const View& x, const SoftmaxOptions& options = {}, const Context& context = {});
+void logsumexp(const View& x, const View& out, const SoftmaxOptions& options = {}, const Context& context = {});
 // `grad` has the shape of logsumexp's result.
 Tensor logsumexp_backward(const View& grad, const View& x, const SoftmaxOptions& options = {},
                           const Context& context = {});
+void logsumexp_backward(const View& grad, const View& x, const View& out, const SoftmaxOptions& options = {},
+                        const Context& context = {});
 
 struct TopK {
   Tensor values;

@@ -96,6 +96,25 @@ TEST_P(LossEdge, AUnitUpstreamLeavesAStoredGradientAlone) {
   EXPECT_TRUE(holds(cross_entropy_backward(array({}, {4}), logits, classes({0}), {}, destination, context()), {-2, 2}));
 }
 
+TEST_P(LossEdge, ResultsGoIntoTheCallersMemory) {
+  const Array logits = array({2, 2}, Values(4, 0));
+  const Array rows = array({2}, {7, 7});
+  const Array places = array({2, 2}, Values(4, 7));
+  logsumexp(logits, rows, {}, context());
+  EXPECT_TRUE(holds(rows, {kLog2, kLog2}));
+  token_logprobs(logits, classes({0, -100}), rows, {}, context());
+  EXPECT_TRUE(holds(rows, {-kLog2, 0}));
+  cross_entropy(logits, classes({-100, 1}), rows, {.reduction = Reduction::none}, context());
+  EXPECT_TRUE(holds(rows, {0, kLog2}));
+  kl_divergence(logits, places, rows, {}, context());
+  EXPECT_TRUE(holds(rows, {0, 0}));
+  logsumexp_backward(array({2}, {1, 2}), logits, places, {}, context());
+  EXPECT_TRUE(holds(places, {0.5, 0.5, 1, 1}));
+  kl_divergence_backward(array({}, {1}), logits, places, Side::q, places, {}, context());
+  EXPECT_TRUE(holds(places, {0, 0, 0, 0}));
+  EXPECT_TRUE(fails([&] { logsumexp(logits, places, {}, context()); }, ErrorKind::value, "logsumexp: out has shape"));
+}
+
 // The CPU raises. A GPU can neither wait for the host nor lose its context, so it spoils the row.
 TEST_P(LossEdge, BadValuesInsideArrays) {
   const Array logits = array({3, 2}, Values(6, 0));

@@ -235,4 +235,9 @@ Tensor merge_cross_entropy_states(const View& logits, const View& target, const 
   return call(State{{logits, target, options}, true}, context)[0];
 }
 
+void cross_entropy(const View& logits, const View& target, const View& out, const LossOptions& options,
+                   const Context& context) {
+  call(CrossEntropy{logits, target, options}, context, out);
+}
+
 }  // namespace sumexp

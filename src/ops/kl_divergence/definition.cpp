@@ -76,4 +76,14 @@ Tensor kl_divergence_backward(const View& grad, const View& p_logits, const View
   return call(DivergenceBackward{{p_logits, q_logits, options}, grad, side == Side::q}, context)[0];
 }
 
+void kl_divergence(const View& p_logits, const View& q_logits, const View& out, const DivergenceOptions& options,
+                   const Context& context) {
+  call(Divergence{p_logits, q_logits, options}, context, out);
+}
+
+void kl_divergence_backward(const View& grad, const View& p_logits, const View& q_logits, Side side, const View& out,
+                            const DivergenceOptions& options, const Context& context) {
+  call(DivergenceBackward{{p_logits, q_logits, options}, grad, side == Side::q}, context, out);
+}
+
 }  // namespace sumexp

@@ -53,4 +53,13 @@ Tensor logsumexp_backward(const View& grad, const View& x, const SoftmaxOptions&
   return call(LogSumExpBackward{{{x, options}}, grad}, context)[0];
 }
 
+void logsumexp(const View& x, const View& out, const SoftmaxOptions& options, const Context& context) {
+  call(LogSumExp{{x, options}}, context, out);
+}
+
+void logsumexp_backward(const View& grad, const View& x, const View& out, const SoftmaxOptions& options,
+                        const Context& context) {
+  call(LogSumExpBackward{{{x, options}}, grad}, context, out);
+}
+
 }  // namespace sumexp

@@ -132,4 +132,9 @@ Tensor merge_token_logprobs_states(const View& logits, const View& target, const
   return call(State{{logits, target, options}, true}, context)[0];
 }
 
+void token_logprobs(const View& logits, const View& target, const View& out, const LogprobOptions& options,
+                    const Context& context) {
+  call(Logprobs{logits, target, options}, context, out);
+}
+
 }  // namespace sumexp

@@ -57,14 +57,14 @@ void run_rows(const RowProblem& problem, Device device, const Context& context) 
   const plan::DeviceLimits limits = limits_of(device, context);
   if (context.explanation != nullptr) {
     *context.explanation += plan::RowPlan(problem, limits, context.hints).describe();
-    return;
   }
-  note_use(problem, context.stream);
   thread_local plan::RecentPlans recent;
   plan::Launches* launches = recent.find(problem, limits, context.hints);
   if (launches == nullptr) launches = &recent.keep(plan::RowPlan(problem, limits, context.hints).launches());
   std::optional<Tensor> memory;
   if (launches->scratch_bytes() > 0) memory = scratch(launches->scratch_bytes(), DType::uint8, device, context);
+  if (context.explanation != nullptr) return;
+  note_use(problem, context.stream);
   launches->for_each(problem, memory ? memory->data() : nullptr,
                      [&](const plan::TilePlan& tiles) { launch_tiles(problem, tiles, limits, context.stream); });
 }

@@ -15,11 +15,13 @@ void select_top(const RowProblem& problem, const Selection& selection, Device de
   };
   const auto run = [&](const RowProblem& slice) {
     const plan::TopkPlan plan = plan::plan_topk(slice, selection, limits, context.hints);
+    const auto* long_rows = std::get_if<plan::LongRows>(&plan);
+    std::optional<Tensor> memory;
+    if (long_rows != nullptr) memory = scratch(long_rows->scratch_bytes / 8, DType::float64, device, context);
     if (explains(context, "cuda: ", plan)) return;
     const TopkCall call{slice, selection, limits, context.stream};
-    if (const auto* short_rows = std::get_if<plan::ShortRows>(&plan)) return select_in_short_rows(call, *short_rows);
-    const auto& long_rows = std::get<plan::LongRows>(plan);
-    select_in_long_rows(call, long_rows, scratch(long_rows.scratch_bytes / 8, DType::float64, device, context).data());
+    if (long_rows == nullptr) return select_in_short_rows(call, std::get<plan::ShortRows>(plan));
+    select_in_long_rows(call, *long_rows, memory->data());
   };
   plan::for_each_slice(problem, std::cref(fits), std::cref(run));
 }
