@@ -109,7 +109,7 @@ def test_a_hidden_target(device):
     target = torch.ones(2, dtype=torch.int64, device=device)
     logp, entropy = sx.token_logprobs(x, target, mask=mask, return_entropy=True)
     assert logp.tolist() == [-math.inf] * 2
-    assert_close(entropy.tolist(), [math.log(2), 0], rtol=1e-6, atol=0)
+    assert_close(entropy.tolist(), [math.log(2), 0.0], rtol=1e-6, atol=0)
     assert sx.cross_entropy(x, target, mask=mask, reduction="none").tolist() == [math.inf] * 2
     assert sx.kl_divergence(x, x + 1, mask=mask).tolist() == [0, 0]
 
