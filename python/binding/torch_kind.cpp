@@ -33,13 +33,23 @@ PyObject* ask_torch() {
   return PyObject_CallNoArgs(private_name<kName>().ptr());
 }
 
-template <Literal kMethod>
+// Calls a method of one of PyTorch's classes, which is looked up once.
+template <Literal kMethod, Literal kClass = "Tensor">
 PyObject* ask(nb::handle object) {
-  return PyObject_CallMethodNoArgs(object.ptr(), interned<kMethod>().ptr());
+  static nb::handle method;
+  if (!method.is_valid()) method = nb::getattr(imported<"torch", kClass>(), interned<kMethod>()).release();
+  return PyObject_CallOneArg(method.ptr(), object.ptr());
 }
 
 bool is_zero_tensor(nb::handle tensor) {
   return is_true(PyObject_CallOneArg(private_name<"is_zero_tensor">().ptr(), tensor.ptr()));
+}
+
+// Whether anything but eager autograd watches operations.
+bool is_transforming() {
+  return is_true(ask_torch<"is_functorch_active">()) ||
+         nb::cast<int>(checked(ask_torch<"count_dispatch_modes">())) > 0 || is_true(ask_torch<"is_jit_tracing">()) ||
+         nb::cast<int>(checked(ask_torch<"forward_level">())) >= 0;
 }
 
 bool is_plain_type(nb::handle type) {
@@ -106,7 +116,7 @@ bool check_memory(nb::handle tensor, const DLTensor& described) {
   const std::int64_t element = described.dtype.bits / 8;
   const std::int64_t offset = nb::cast<std::int64_t>(checked(ask<"storage_offset">(tensor))) * element;
   const std::int64_t needed = offset + (last + 1) * element;
-  const auto held = nb::cast<std::int64_t>(checked(ask<"nbytes">(checked(ask<"untyped_storage">(tensor)))));
+  const auto held = nb::cast<std::int64_t>(checked(ask<"nbytes", "UntypedStorage">(checked(ask<"untyped_storage">(tensor)))));
   const bool has_address =
       std::cmp_not_equal(reinterpret_cast<std::uintptr_t>(described.data) + described.byte_offset, offset);
   if (!has_address && is_zero_tensor(tensor)) return false;
@@ -196,7 +206,7 @@ TorchKind kind;
 // tensor of floats on a device that we can use, with no names, and outside autocast, tracing and transforms.
 bool is_plain_input(nb::handle tensor) {
   if (!is_plain_type(tensor.type()) || is_true(ask_torch<"is_any_autocast_enabled">())) return false;
-  if (is_true(ask_torch<"is_transforming">())) return false;
+  if (is_transforming()) return false;
   if (is_true(PyObject_CallOneArg(private_name<"has_names">().ptr(), tensor.ptr()))) return false;
   DLTensor described{};
   try {
@@ -220,6 +230,7 @@ std::uint64_t capture_id(int index) {
 }
 
 const Definitions kTorch([](nb::module_& module) {
+  module.def("is_transforming", is_transforming);
   module.def("capture_id", capture_id);
   module.def("is_plain_input", is_plain_input, nb::arg().none(), nb::call_guard<InCall>());
 });
@@ -249,7 +260,7 @@ TorchLayer torch_layer_for(const nb::tuple& arguments, nb::handle out) {
     has_tensor = true;
     requires_grad = requires_grad || is_true(PyObject_GetAttr(argument.ptr(), interned<"requires_grad">().ptr()));
   }
-  if (has_tensor && is_true(ask_torch<"is_transforming">())) return TorchLayer::dispatcher;
+  if (has_tensor && is_transforming()) return TorchLayer::dispatcher;
   return requires_grad && is_true(PyObject_CallNoArgs(imported<"torch", "is_grad_enabled">().ptr()))
              ? TorchLayer::autograd
              : TorchLayer::none;

@@ -3,6 +3,7 @@
 The binding reads it too. It lies outside sumexp._torch, whose operators a plain call need not register.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ without_innermost_function_mode: Any = torch.overrides._pop_mode_temporarily
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
 increment_versions = _C._increment_version
+forward_level = functools.partial(getattr, forward_ad, "_current_level")
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_batched = _C._functorch.is_batchedtensor
 is_zero_tensor = _C.TensorBase._is_zerotensor
@@ -67,11 +69,6 @@ def is_differentiating_or_batching() -> bool:
     """Whether the innermost transform of torch.func is any but functionalize."""
     transform = _C._functorch.peek_interpreter_stack()
     return transform is not None and transform.key() != _C._functorch.TransformType.Functionalize
-
-
-def is_transforming() -> bool:
-    """Whether anything but eager autograd watches operations."""
-    return bool(is_functorch_active() or count_dispatch_modes() or is_jit_tracing() or forward_ad._current_level >= 0)
 
 
 def __getattr__(name: str) -> bool:

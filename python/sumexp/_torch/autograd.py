@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from sumexp import _torch_private as private
+from sumexp._core import is_transforming
 from sumexp._table import Role
 from sumexp._torch import formulas
 from sumexp._torch.batching import run_batched
 from sumexp._torch.formulas import reduced_dims
-from sumexp._torch.operation import OPTION_TYPES, Arguments, Dropped, Operation, as_tuple
+from sumexp._torch.operation import Arguments, Dropped, Operation, as_tuple, tensor_places
 
 
 def needed_by(ctx: Any, operation: Operation) -> list[str]:
@@ -27,12 +28,8 @@ def is_plain(grad: Tensor) -> bool:
         and not torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
         and private.has_storage(grad)
-        and not private.is_transforming()
+        and not is_transforming()
     )
-
-
-def tensor_places(a: Arguments) -> list[int]:
-    return [i for i, x in enumerate(a) if type(x) not in OPTION_TYPES and isinstance(x, Tensor)]
 
 
 def save(
@@ -40,7 +37,7 @@ def save(
 ) -> None:
     """Tensors go through save_for_backward, so that version checks and checkpointing see them."""
     values, unused, kept, tensors = list(a), operation.unused_by_gradients(a, needed), [], []
-    for i in places or tensor_places(a):
+    for i in places or tensor_places(*map(type, a)):
         if a._fields[i] in unused:
             values[i] = Dropped(a[i].dtype, a[i].shape)
         else:
@@ -149,7 +146,7 @@ def recorded(operation: Operation, run: Callable[[Any, Arguments, Collection[str
         return None, None, *map(backward(ctx, operation, grads).__getitem__, ctx.places)
 
     apply = eager_function(operation, forward, backward_to_tensors)
-    return lambda a: apply(a, places := tensor_places(a), *map(a.__getitem__, places))
+    return lambda a: apply(a, places := tensor_places(*map(type, a)), *map(a.__getitem__, places))
 
 
 def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from sumexp._torch import autograd, formulas, losses
 from sumexp._torch.arrays import multiply_or_zero
 from sumexp._torch.formulas import accumulator, reduced_dims
 from sumexp._torch.losses import CROSS_ENTROPY, WITH_GRADIENT
-from sumexp._torch.operation import PLAIN_TYPES, Arguments
+from sumexp._torch.operation import PLAIN_TYPES, Arguments, tensor_places
 
 # Beyond this either way, a gradient written for the named scale might leave the range of float32 and bfloat16.
 _WIDEST_SCALE = 2.0**32
@@ -94,7 +94,7 @@ def _forward_to_gradient(ctx: Any, _logits: Tensor, a: Arguments, scale: Tensor 
     """The gradient is a result too, which ties it to the logits for higher derivatives."""
     is_traced = type(a.logits) not in PLAIN_TYPES
     loss, gradient, row_losses = (run if is_traced else execute)(WITH_GRADIENT.name, _with_upstream((scale, *a)))
-    options = {i: a[i] for i in autograd.tensor_places(a)[1:]}
+    options = {i: a[i] for i in tensor_places(*map(type, a))[1:]}
     ctx.save_for_backward(gradient, row_losses, scale, *options.values())
     ctx.kept = [None if i == 0 or i in options else value for i, value in enumerate(a)], list(options)
     ctx.capture, ctx.is_shared = 0 if is_traced else capture_of(gradient), False

@@ -11,7 +11,7 @@ from sumexp import _core, _torch_private as private
 from sumexp._table import Role
 from sumexp._torch import autograd, batching
 from sumexp._torch.inference import check, empty_results
-from sumexp._torch.operation import Arguments, Operation, as_tuple
+from sumexp._torch.operation import Arguments, Operation, as_tuple, tensor_places
 
 _LIBRARY = torch.library.Library("sumexp", "DEF")
 _SCHEMAS = {
@@ -76,7 +76,7 @@ class Operator:
             for value, role in zip(a, self.operation.parameters.values(), strict=True)
         ]
         tensors = [value for value in flat if isinstance(value, Tensor)]
-        reads_host = any(isinstance(flat[i], Tensor) for i, _ in self.operation.options) or (
+        reads_host = any(i not in self.operation.arrays for i in tensor_places(*map(type, flat))) or (
             any(x.is_cuda for x in tensors) and any(x.is_cpu for x in tensors)
         )
         overload, fields = self._overloads[reads_host]

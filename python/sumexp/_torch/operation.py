@@ -26,7 +26,6 @@ Packer: TypeAlias = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NUMBERS = frozenset((float, int, bool, torch.SymFloat, torch.SymInt, torch.SymBool))
-OPTION_TYPES = _NUMBERS | {str, type(None)}
 _ARRAY_ROLES = Role.ARRAY, Role.BROADCAST, Role.PER_ROW, Role.SHARED
 _OPEN_SIDE = 2**62  # of a window, since a schema's list cannot hold None
 
@@ -60,8 +59,6 @@ class Operation:
         named = collections.namedtuple("Arguments", self.parameters)  # type: ignore[misc]
         self.arguments: Callable[[Iterable[Any]], Arguments] = functools.partial(tuple.__new__, named)
         self.arrays = [i for i, each in enumerate(parameters) if each.role in _ARRAY_ROLES]
-        self.options = [(i, each.role) for i, each in enumerate(parameters) if each.role not in _ARRAY_ROLES]
-        self._roles = list(self.parameters.values())
         self._packers: dict[tuple[Any, ...], Packer] = {}
         OPERATIONS[name] = self
 
@@ -129,16 +126,36 @@ class Operation:
 
     def prepare(self, arguments: tuple[Any, ...]) -> Arguments:
         """Adds the defaults, and brings the arguments to PyTorch's types, in which no option can change afterwards."""
+        unready = _unready(self, *map(type, arguments))
+        if not unready and len(arguments) == len(self.defaults):
+            return self.arguments(arguments)
         values = [*arguments, *self.defaults[len(arguments) :]]
-        for i in self.arrays:
-            is_ready = values[i] is None or isinstance(values[i], Tensor)
-            if not is_ready and (type(values[i]) not in _NUMBERS or self._roles[i] is Role.ARRAY):
-                device = next((value.device for value in arguments if isinstance(value, Tensor)), None)
-                values[i] = _as_operand(values[i], device, self.name, self.definition.parameters[i])
-        for i, role in self.options:
-            if values[i] is not None and (role is Role.DTYPE or type(values[i]) not in OPTION_TYPES):
-                values[i] = _as_option(values[i], role)
+        device = next((value.device for value in arguments if isinstance(value, Tensor)), None)
+        for i in unready:
+            parameter = self.definition.parameters[i]
+            if parameter.role in _ARRAY_ROLES:
+                values[i] = _as_operand(values[i], device, self.name, parameter)
+            else:
+                values[i] = _as_option(values[i], parameter.role)
         return self.arguments(values)
+
+
+@functools.cache
+def _unready(operation: Operation, *types: type) -> list[int]:
+    """Which arguments of these types need converting."""
+
+    def is_ready(kind: type, role: Role) -> bool:
+        if role in _ARRAY_ROLES:
+            return issubclass(kind, Tensor) or (kind in _NUMBERS and role is not Role.ARRAY)
+        return kind is torch.dtype if role is Role.DTYPE else kind in _NUMBERS or kind is str
+
+    given = enumerate(zip(types, operation.parameters.values(), strict=False))
+    return [i for i, (kind, role) in given if kind is not type(None) and not is_ready(kind, role)]
+
+
+@functools.cache
+def tensor_places(*types: type) -> list[int]:
+    return [i for i, kind in enumerate(types) if issubclass(kind, Tensor)]
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:

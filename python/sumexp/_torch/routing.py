@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sumexp import _torch_private as private
 from sumexp._call import is_distributed
-from sumexp._core import TensorWithoutMemory
+from sumexp._core import TensorWithoutMemory, is_transforming
 from sumexp._table import TABLE
 from sumexp._torch import arrays, autograd, early_gradient, library, linear_head, losses, softmax  # noqa: F401
 from sumexp._torch.backward import BackwardOf
@@ -30,7 +30,7 @@ def is_eager(arguments: Iterable[Any]) -> bool:
     return (
         not torch.compiler.is_compiling()
         and torch.is_grad_enabled()
-        and not private.is_transforming()
+        and not is_transforming()
         and all(type(value) in PLAIN_TYPES for value in arguments if isinstance(value, Tensor))
     )
 

@@ -157,7 +157,7 @@ def _is_compiled(a: Arguments) -> bool:
 
 def _copy(x: Tensor) -> Any:
     """Ours, unlike PyTorch's, checks that there is memory, and is not dropped by a compiler."""
-    is_watched = type(x) in PLAIN_TYPES and private.is_transforming()
+    is_watched = type(x) in PLAIN_TYPES and _core.is_transforming()
     return x.clone() if is_watched else run("astype", (x, x.dtype))
 
 
