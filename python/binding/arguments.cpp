@@ -47,6 +47,12 @@ struct Reader {
   [[nodiscard]] Reduction read(As<Reduction> /*type*/) const { return to_reduction(object); }
   [[nodiscard]] Tensor read(As<Tensor> /*type*/) const { return call.lend(object, name); }
 
+  [[nodiscard]] bool takes_integers_as_floats() const {
+    if (role == Role::upstream) return PyLong_Check(object.ptr());
+    const ArrayKind* kind = ArrayKind::of(object);
+    return role == Role::scores && (kind == nullptr || kind->promotes_integers());
+  }
+
   [[nodiscard]] View read(As<View> /*type*/) const {
     View view = call.read(object, name);
     if (role == Role::mask && is_floating(view.dtype())) {
@@ -54,9 +60,7 @@ struct Reader {
            " is ambiguous: pass mask != 0 to keep its non-zero places, or bias= if it is additive");
     }
     const bool is_integer = !is_floating(view.dtype()) && view.dtype() != DType::boolean;
-    const bool is_promoted =
-        role == Role::upstream ? PyLong_Check(object.ptr()) : role == Role::scores && call.promotes_integers();
-    if (is_integer && is_promoted) {
+    if (is_integer && takes_integers_as_floats()) {
       const Context context = call.context();
       view = call.run([&] { return astype(view, DType::float64, context); });
     }
@@ -67,8 +71,8 @@ struct Reader {
     if (PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr())) return to_number(call, object, name);
     const View view = call.read_or_scalar(object, name);
     if (view.rank() != 0 || view.device().is_cuda()) return view;
-    // A scalar on the host serves a call on any device. Any check passes 1.
-    if (is_description(view)) return 1.0;
+    // A scalar on the host serves a call on any device.
+    if (is_description(view)) return 1.0;  // its value is unknown, and 1 is valid for every option
     return visit(view.dtype(), [&]<class T>(T) { return convert<double>(*static_cast<const T*>(view.data())); });
   }
 
@@ -106,6 +110,7 @@ struct Reader {
 void read_arguments(Call& call, table::AnyCall& target, const nb::tuple& values, nb::handle internal) {
   PyObject* const* next = &PyTuple_GET_ITEM(values.ptr(), 0);
   PyObject* const* const end = next + values.size();
+  std::vector<std::pair<Reader, table::Field>> upstream_on_host;
   const auto read = [&](const table::Parameter& parameter) {
     PyObject* object = nullptr;
     if (parameter.revision != table::kInternal) {
@@ -113,9 +118,17 @@ void read_arguments(Call& call, table::AnyCall& target, const nb::tuple& values,
     } else if (!internal.is_none()) {
       object = PyDict_GetItemString(internal.ptr(), parameter.name);
     }
-    if (object != nullptr) std::visit(Reader{call, object, parameter.name, parameter.role}, parameter.field);
+    if (object == nullptr) return;
+    const Reader reader{call, object, parameter.name, parameter.role};
+    std::visit(reader, parameter.field);
+    if (parameter.role == Role::upstream && !call.device().is_cuda()) {
+      upstream_on_host.emplace_back(reader, parameter.field);
+    }
   };
   target.list(std::cref(read));
+  // Upstream gradients come first, before any array has said that numbers and lists belong on a GPU.
+  if (!call.device().is_cuda()) return;
+  for (const auto& [reader, field] : upstream_on_host) std::visit(reader, field);
 }
 
 }  // namespace sumexp::python

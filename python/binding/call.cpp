@@ -24,14 +24,14 @@ bool same_layout(const View& a, const View& b) {
 
 }  // namespace
 
-void fail_type(nb::handle object, const char* role, const char* expected) {
+void fail_type(nb::handle object, const char* name, const char* expected) {
   const auto shown = nb::steal<nb::str>(PyUnicode_FromFormat("%.60R", object.ptr()));
   if (!shown.is_valid()) throw nb::python_error();
-  fail(ErrorKind::type, role, " must be ", expected, ", not ", shown.c_str());
+  fail(ErrorKind::type, name, " must be ", expected, ", not ", shown.c_str());
 }
 
-Call::Call(const char* name, const nb::tuple& arguments, nb::handle out)
-    : name_(name), arguments_(arguments), out_(out) {
+Call::Call(const char* function, const nb::tuple& arguments, nb::handle out)
+    : function_(function), arguments_(arguments), out_(out) {
   for (const nb::handle argument : arguments) {
     ArrayKind* const kind = ArrayKind::of(argument);
     if (kind == nullptr || kind->is_number(argument)) continue;
@@ -42,7 +42,7 @@ Call::Call(const char* name, const nb::tuple& arguments, nb::handle out)
   if (kind_ == nullptr) kind_ = &numpy_kind();
 }
 
-std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* role) {
+std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* name) {
   ArrayKind* kind = ArrayKind::of(object);
   if (kind == nullptr) return {};
   try {
@@ -53,19 +53,19 @@ std::optional<Tensor> Call::read_as_it_is(nb::handle object, const char* role) {
     }
     return tensor;
   } catch (const Error& error) {
-    fail(error.kind(), "cannot take ", role, ": ", error.what());
+    fail(error.kind(), "cannot take ", name, ": ", error.what());
   } catch (const TensorWithoutMemory& error) {
-    throw TensorWithoutMemory(std::string(name_) + ": cannot take " + role + ": " + error.what());
+    throw TensorWithoutMemory(std::string(function_) + ": cannot take " + name + ": " + error.what());
   }
 }
 
-Call::Plain Call::read_plain(nb::handle object, const char* role) {
+Call::Plain Call::read_plain(nb::handle object, const char* name) {
   nb::handle array = object;
-  std::optional<Tensor> tensor = read_as_it_is(array, role);
+  std::optional<Tensor> tensor = read_as_it_is(array, name);
   if (!tensor) {
-    array = copies_.emplace_back(imported<"sumexp._inputs", "as_array">()(object, name_, role));
-    tensor = read_as_it_is(array, role);
-    if (!tensor) fail_type(object, role, "an array");
+    array = copies_.emplace_back(imported<"sumexp._inputs", "as_array">()(object, function_, name));
+    tensor = read_as_it_is(array, name);
+    if (!tensor) fail_type(object, name, "an array");
     const bool is_list = PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
     if (device_.is_cuda() && is_list) tensor = to_device(*tensor, device_, context());
   }
@@ -74,8 +74,8 @@ Call::Plain Call::read_plain(nb::handle object, const char* role) {
   return {std::move(*tensor), array};
 }
 
-View Call::read(nb::handle object, const char* role) {
-  View view = read_plain(object, role).view;
+View Call::read(nb::handle object, const char* name) {
+  View view = read_plain(object, name).view;
   if (!device_.is_cuda() || view.rank() != 0 || view.device().is_cuda()) return view;
   if (is_description(view)) return description(view.dtype(), {}, {}, device_);
   // A copy would wait for the GPU, and could not be captured in a graph.
@@ -85,12 +85,12 @@ View Call::read(nb::handle object, const char* role) {
   return scalar;
 }
 
-Tensor Call::lend(nb::handle object, const char* role) {
-  return {lent_.emplace_back(read_plain(object, role)).view, nullptr};
+Tensor Call::lend(nb::handle object, const char* name) {
+  return {lent_.emplace_back(read_plain(object, name)).view, nullptr};
 }
 
-Tensor Call::share(nb::handle object, const char* role) {
-  const auto [view, array] = read_plain(object, role);
+Tensor Call::share(nb::handle object, const char* name) {
+  const auto [view, array] = read_plain(object, name);
   if (view.owner()) return {view, nullptr};
   return {view, std::shared_ptr<PyObject>(array.inc_ref().ptr(), release_object)};
 }

@@ -10,29 +10,30 @@ namespace sumexp::python {
 
 // The arrays of one call from Python: their memory, and the stream, threads and allocator of their library.
 // Results are of the kind of the first array among the arguments that is more than a number.
-// Errors name an object by its `role`, and leave it to the caller to add the function's name.
+// Errors call an object `name`, and leave it to the caller to add the function's name.
 class Call : private Allocator {
  public:
-  Call(const char* name, const nb::tuple& arguments, nb::handle out = nb::none());
+  Call(const char* function, const nb::tuple& arguments, nb::handle out = nb::none());
 
   // The memory of an array, or of what NumPy makes of the object. It lasts as long as the call.
   // Lists and scalars go to the GPU if an earlier array is there.
-  View read(nb::handle object, const char* role);
+  View read(nb::handle object, const char* name);
   // The same, but a 0-d array stays in the host's memory.
-  View read_or_scalar(nb::handle object, const char* role) { return read_plain(object, role).view; }
+  View read_or_scalar(nb::handle object, const char* name) { return read_plain(object, name).view; }
   // The same, for as long as the tensor lasts.
-  Tensor share(nb::handle object, const char* role);
+  Tensor share(nb::handle object, const char* name);
   // The same, for memory that the call may return, which is then this very array.
-  Tensor lend(nb::handle object, const char* role);
+  Tensor lend(nb::handle object, const char* name);
   // Nothing for an object that is no array, or whose memory does not hold its values.
-  std::optional<Tensor> read_as_it_is(nb::handle object, const char* role);
+  std::optional<Tensor> read_as_it_is(nb::handle object, const char* name);
   // The object itself if its memory holds its values, and otherwise a copy.
-  nb::handle plain(nb::handle object, const char* role) { return read_plain(object, role).array; }
+  nb::handle plain(nb::handle object, const char* name) { return read_plain(object, name).array; }
   // The memory of `out`, if there is one. After writing it, the caller must call `written`.
   std::optional<View> read_out();
   nb::object written();
 
-  [[nodiscard]] bool promotes_integers() const { return kind_->promotes_integers(); }
+  // That of the arrays read so far.
+  [[nodiscard]] Device device() const { return device_; }
 
   // With the stream and the allocator of the arrays' library.
   Context context();
@@ -56,9 +57,9 @@ class Call : private Allocator {
   };
 
   Tensor allocate(const Dims& shape, const Dims& strides, DType dtype, Device device) override;
-  Plain read_plain(nb::handle object, const char* role);
+  Plain read_plain(nb::handle object, const char* name);
 
-  const char* name_;
+  const char* function_;
   const nb::tuple& arguments_;
   nb::handle out_;
   nb::handle out_copy_;  // stands in for an `out` that cannot be written directly
@@ -69,6 +70,6 @@ class Call : private Allocator {
   std::vector<Plain> lent_;
 };
 
-[[noreturn]] void fail_type(nb::handle object, const char* role, const char* expected);
+[[noreturn]] void fail_type(nb::handle object, const char* name, const char* expected);
 
 }  // namespace sumexp::python

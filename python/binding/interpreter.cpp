@@ -90,7 +90,7 @@ void forget_other_threads() {
   all.callers = 1;
 }
 
-const Definitions kHooks([](nb::module_& /*module*/) {
+const Bindings kHooks([](nb::module_& /*module*/) {
   // Any atexit function may still need the other threads. Their arguments are dropped once the last of them has run.
   const nb::capsule last(&all, [](void* /*unused*/) noexcept {
     if (is_exiting) close_and_wait();

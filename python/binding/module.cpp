@@ -8,7 +8,7 @@
 namespace sumexp::python {
 namespace {
 
-auto& definitions() {
+auto& bindings() {
   static std::vector<void (*)(nb::module_&)> all;
   return all;
 }
@@ -39,12 +39,12 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 void define_module(nb::module_& module) {
   nb::register_exception_translator(translate);
   const nb::exception<TensorWithoutMemory> registered(module, "TensorWithoutMemory", PyExc_TypeError);
-  for (const auto define : definitions()) define(module);
+  for (const auto define : bindings()) define(module);
 }
 
 }  // namespace
 
-Definitions::Definitions(void (*define)(nb::module_&)) noexcept { definitions().push_back(define); }
+Bindings::Bindings(void (*define)(nb::module_&)) noexcept { bindings().push_back(define); }
 
 }  // namespace sumexp::python
 

@@ -59,7 +59,7 @@ class NumPyKind : public ArrayKind {
 
 NumPyKind kind;
 
-const Definitions kImport([](nb::module_& /*module*/) {
+const Bindings kImport([](nb::module_& /*module*/) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 });
 

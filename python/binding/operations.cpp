@@ -18,15 +18,16 @@ nb::object wrap(Call& call, table::Results& results) {
   return several;
 }
 
-// One result stands alone, and several make a tuple. With `internal` arguments, it is paired with what the call saved.
+// One result stands alone, and several make a tuple. With `internal` arguments, it is paired with a dict of what it
+// saved.
 nb::object execute(nb::handle name, const nb::tuple& arguments, nb::handle out, nb::handle internal) {
   nb::object result;
   with_arguments(name, arguments, out, internal, [&](Call& call, table::AnyCall& target, table::Results& results) {
     call.run([&] { target.run(results); });
     result = wrap(call, results);
     if (internal.is_none()) return;
-    nb::list saved;
-    for (const std::optional<Tensor>& tensor : results.saved) saved.append(tensor ? call.wrap(*tensor) : nb::none());
+    nb::dict saved;
+    for (const auto& [key, tensor] : results.saved) saved[key] = tensor ? call.wrap(*tensor) : nb::none();
     result = nb::make_tuple(result, saved);
   });
   return result;
@@ -53,7 +54,7 @@ nb::object run(nb::handle name, const nb::tuple& arguments, nb::handle out) {
   return imported<"sumexp._torch.routing", "dispatch">()(name, arguments, out);
 }
 
-const Definitions kOperations([](nb::module_& module) {
+const Bindings kOperations([](nb::module_& module) {
   module.def("run", run, nb::arg(), nb::arg(), nb::arg("out") = nb::none(), nb::call_guard<InCall>());
   module.def("execute", execute, nb::arg(), nb::arg(), nb::arg("out") = nb::none(), nb::arg("internal") = nb::none(),
              nb::call_guard<InCall>());

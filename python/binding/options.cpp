@@ -17,46 +17,46 @@ bool is_sequence(nb::handle object) {
 }
 
 // Fails for the pending Python error, which passes unchanged unless it is a refusal of the argument.
-[[noreturn]] void fail_conversion(nb::handle object, const char* role, const char* expected) {
+[[noreturn]] void fail_conversion(nb::handle object, const char* name, const char* expected) {
   try {
     throw nb::python_error();
   } catch (const nb::python_error& error) {
     if (!is_refusal(error)) throw;
   }
-  fail_type(object, role, expected);
+  fail_type(object, name, expected);
 }
 
 // An array's own library would read its value without checking that it has memory.
-void check_single(Call& call, nb::handle object, const char* role, const char* expected) {
+void check_single(Call& call, nb::handle object, const char* name, const char* expected) {
   if (ArrayKind::of(object) == nullptr) return;
-  const std::optional<Tensor> tensor = call.read_as_it_is(object, role);
-  if (tensor && tensor->size() != 1) fail_type(object, role, expected);
+  const std::optional<Tensor> tensor = call.read_as_it_is(object, name);
+  if (tensor && tensor->size() != 1) fail_type(object, name, expected);
 }
 
 }  // namespace
 
-double to_number(Call& call, nb::handle object, const char* role) {
-  check_single(call, object, role, "a number");
+double to_number(Call& call, nb::handle object, const char* name) {
+  check_single(call, object, name, "a number");
   const double number = PyFloat_AsDouble(object.ptr());
-  if (number == -1 && PyErr_Occurred() != nullptr) fail_conversion(object, role, "a number");
+  if (number == -1 && PyErr_Occurred() != nullptr) fail_conversion(object, name, "a number");
   return number;
 }
 
-std::int64_t to_integer(Call& call, nb::handle object, const char* role) {
-  check_single(call, object, role, "an integer");
+std::int64_t to_integer(Call& call, nb::handle object, const char* name) {
+  check_single(call, object, name, "an integer");
   int overflow = 0;
   const std::int64_t integer = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
-  if (integer == -1 && PyErr_Occurred() != nullptr) fail_conversion(object, role, "an integer");
-  if (overflow != 0) fail(ErrorKind::value, role, " does not fit in 64 bits");
+  if (integer == -1 && PyErr_Occurred() != nullptr) fail_conversion(object, name, "an integer");
+  if (overflow != 0) fail(ErrorKind::value, name, " does not fit in 64 bits");
   return integer;
 }
 
-bool to_flag(Call& call, nb::handle object, const char* role) {
+bool to_flag(Call& call, nb::handle object, const char* name) {
   if (PyBool_Check(object.ptr())) return object.ptr() == Py_True;
-  if (PyUnicode_Check(object.ptr())) fail_type(object, role, "True or False");
-  check_single(call, object, role, "True or False");
+  if (PyUnicode_Check(object.ptr())) fail_type(object, name, "True or False");
+  check_single(call, object, name, "True or False");
   const int truth = PyObject_IsTrue(object.ptr());
-  if (truth < 0) fail_conversion(object, role, "True or False");
+  if (truth < 0) fail_conversion(object, name, "True or False");
   return truth != 0;
 }
 
@@ -67,18 +67,18 @@ DType dtype_named(std::string_view name) {
   fail(ErrorKind::type, name, " is not supported");
 }
 
-DType to_dtype(nb::handle object, const char* role) {
-  nb::object name;
+DType to_dtype(nb::handle object, const char* name) {
+  nb::object text;
   try {
-    name = imported<"sumexp._inputs", "dtype_name">()(object);
+    text = imported<"sumexp._inputs", "dtype_name">()(object);
   } catch (const nb::python_error& error) {
     if (!is_refusal(error, "dtype_name")) throw;
-    fail_type(object, role, "a dtype");
+    fail_type(object, name, "a dtype");
   }
   try {
-    return dtype_named(nb::cast<std::string_view>(name));
+    return dtype_named(nb::cast<std::string_view>(text));
   } catch (const Error& error) {
-    fail(error.kind(), role, " ", error.what());
+    fail(error.kind(), name, " ", error.what());
   }
 }
 
@@ -90,28 +90,28 @@ Reduction to_reduction(nb::handle object) {
   fail(ErrorKind::value, "reduction must be 'mean', 'sum' or 'none', not ", nb::repr(object).c_str());
 }
 
-int to_axis(Call& call, nb::handle object, const char* role) {
+int to_axis(Call& call, nb::handle object, const char* name) {
   if (object.is_none()) fail(ErrorKind::value, "exactly one axis is needed, not None");
-  const Dims axes = to_dims(call, object, role);
+  const Dims axes = to_dims(call, object, name);
   if (axes.size() != 1) fail(ErrorKind::value, "exactly one axis is needed, not ", axes);
   if (!std::in_range<int>(axes[0])) throw Error(ErrorKind::index, text_of("axis ", axes[0], " is out of range"), true);
   return static_cast<int>(axes[0]);
 }
 
-Window to_window(Call& call, nb::handle object, const char* role) {
-  if (!is_sequence(object) || nb::len(object) != 2) fail_type(object, role, "a pair (left, right)");
+Window to_window(Call& call, nb::handle object, const char* name) {
+  if (!is_sequence(object) || nb::len(object) != 2) fail_type(object, name, "a pair (left, right)");
   const auto side = [&](const nb::object& given) {
     return given.is_none() ? std::nullopt : std::optional(to_integer(call, given, "a side of window"));
   };
   return {side(object[0]), side(object[1])};
 }
 
-Dims to_dims(Call& call, nb::handle object, const char* role) {
-  if (!is_sequence(object)) return {to_integer(call, object, role)};
+Dims to_dims(Call& call, nb::handle object, const char* name) {
+  if (!is_sequence(object)) return {to_integer(call, object, name)};
   Dims dims;
   for (const nb::handle item : object) {
-    if (dims.size() == kMaxRank) fail(ErrorKind::value, role, " has more than ", kMaxRank, " entries");
-    dims.push_back(to_integer(call, item, role));
+    if (dims.size() == kMaxRank) fail(ErrorKind::value, name, " has more than ", kMaxRank, " entries");
+    dims.push_back(to_integer(call, item, name));
   }
   return dims;
 }

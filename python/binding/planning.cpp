@@ -26,7 +26,7 @@ void set_hints(int strategy, int threads, int lanes, int rows, int parts, bool p
   hints = {static_cast<PlanHints::Strategy>(strategy), threads, lanes, rows, parts, 0, portable, as_large};
 }
 
-const Definitions kPlanning([](nb::module_& module) {
+const Bindings kPlanning([](nb::module_& module) {
   module.def("explain", explain);
   module.def("set_hints", set_hints);
 });

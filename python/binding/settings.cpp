@@ -10,7 +10,7 @@
 namespace sumexp::python {
 namespace {
 
-const Definitions kSettings([](nb::module_& module) {
+const Bindings kSettings([](nb::module_& module) {
   module.attr("version") = SUMEXP_VERSION;
   module.attr("has_cuda") = static_cast<bool>(SUMEXP_HAS_CUDA);
   module.def("cuda_device_count", cuda_device_count);

@@ -1,4 +1,4 @@
-// What the table says without running anything. sumexp/_table.py gives it names.
+// What the table says without running anything.
 #include <nanobind/stl/string_view.h>
 
 #include "binding/module.hpp"
@@ -10,6 +10,7 @@ namespace sumexp::python {
 namespace {
 
 using table::Role;
+using namespace nb::literals;
 
 class DescriptionKind : public ArrayKind {
  public:
@@ -59,23 +60,27 @@ struct Describer {
   }
 };
 
-nb::list describe_table() {
-  nb::list entries;
+// By name, as the classes of sumexp._table that it is given.
+nb::dict describe_table(nb::handle as_definition, nb::handle as_parameter, nb::handle roles) {
+  nb::dict entries;
   for (const table::Operation& operation : table::operations()) {
     if (operation.is_internal) continue;
     nb::list parameters;
     nb::list differentiates;
     list_parameters(operation, [&](const table::Parameter& parameter) {
       const auto& [name, field, role, revision] = parameter;
+      const nb::tuple described = std::visit(Describer{role}, field);
       parameters.append(
-          nb::make_tuple(name, revision, role == Role::scores, role == Role::upstream, role == Role::picks_second) +
-          std::visit(Describer{role}, field));
+          as_parameter("name"_a = name, "revision"_a = revision, "role"_a = nb::object(roles[nb::object(described[0])]),
+                       "default"_a = nb::object(described[1]), "is_scores"_a = role == Role::scores,
+                       "is_upstream"_a = role == Role::upstream, "picks_second"_a = role == Role::picks_second));
     });
     for (const char* name : operation.differentiates) {
       if (name != nullptr) differentiates.append(name);
     }
-    entries.append(
-        nb::make_tuple(operation.name, parameters, operation.backward, differentiates, operation.has_several_results));
+    entries[operation.name] =
+        as_definition("parameters"_a = parameters, "backward"_a = operation.backward,
+                      "differentiates"_a = differentiates, "has_several_results"_a = operation.has_several_results);
   }
   return entries;
 }
@@ -120,7 +125,7 @@ nb::list infer(nb::handle name, const nb::tuple& arguments, nb::handle out, bool
   return rules;
 }
 
-const Definitions kTable([](nb::module_& module) {
+const Bindings kTable([](nb::module_& module) {
   module.def("describe_table", describe_table);
   module.def("infer", infer, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::call_guard<InCall>());
 });

@@ -40,7 +40,7 @@ nb::object capsule_of(const Tensor& tensor, bool versioned, std::optional<std::u
   return to_capsule(tensor, versioned);
 }
 
-const Definitions kClass([](nb::module_& module) {
+const Bindings kClass([](nb::module_& module) {
   nb::class_<Tensor>(module, "TensorBase")
       .def_prop_ro("shape", [](const Tensor& x) { return to_tuple(x.shape()); })
       .def_prop_ro(
@@ -77,7 +77,7 @@ void define(nb::module_& module, const char* name, const char* name_in_errors, B
   module.def(name, function, nb::call_guard<InCall>());
 }
 
-const Definitions kFunctions([](nb::module_& module) {
+const Bindings kFunctions([](nb::module_& module) {
   using Given = const nb::args&;
   for (const auto& [name, make] : {std::pair{"empty", &empty}, std::pair{"zeros", &zeros}}) {
     define(module, name, name, [make = make](Call& call, Given given) {

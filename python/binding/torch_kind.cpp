@@ -116,7 +116,8 @@ bool check_memory(nb::handle tensor, const DLTensor& described) {
   const std::int64_t element = described.dtype.bits / 8;
   const std::int64_t offset = nb::cast<std::int64_t>(checked(ask<"storage_offset">(tensor))) * element;
   const std::int64_t needed = offset + (last + 1) * element;
-  const auto held = nb::cast<std::int64_t>(checked(ask<"nbytes", "UntypedStorage">(checked(ask<"untyped_storage">(tensor)))));
+  const auto held =
+      nb::cast<std::int64_t>(checked(ask<"nbytes", "UntypedStorage">(checked(ask<"untyped_storage">(tensor)))));
   const bool has_address =
       std::cmp_not_equal(reinterpret_cast<std::uintptr_t>(described.data) + described.byte_offset, offset);
   if (!has_address && is_zero_tensor(tensor)) return false;
@@ -229,7 +230,7 @@ std::uint64_t capture_id(int index) {
   return 0;
 }
 
-const Definitions kTorch([](nb::module_& module) {
+const Bindings kTorch([](nb::module_& module) {
   module.def("is_transforming", is_transforming);
   module.def("capture_id", capture_id);
   module.def("is_plain_input", is_plain_input, nb::arg().none(), nb::call_guard<InCall>());
@@ -237,14 +238,14 @@ const Definitions kTorch([](nb::module_& module) {
 
 }  // namespace
 
-void check_before_dispatch(nb::handle object, const char* role, bool is_out) {
+void check_before_dispatch(nb::handle object, const char* name, bool is_out) {
   if (!is_plain_type(object.type()) || !nb::cast<bool>(private_name<"has_storage">()(object))) return;
   if (is_out) kind.check_writable(object);
   if (nb::cast<bool>(object.attr("is_meta"))) return;
   try {
     check_memory(object, describe(object));
   } catch (const Error& error) {
-    fail(error.kind(), "cannot take ", role, ": ", error.what());
+    fail(error.kind(), "cannot take ", name, ": ", error.what());
   } catch (const TensorWithoutMemory&) {  // NOLINT(bugprone-empty-catch): the dispatcher may still take it
   }
 }

@@ -10,6 +10,11 @@ from sumexp._call import call, call_with, operation, wanted_among
 from sumexp._loaded import loaded
 from sumexp._types import Array, DType
 
+__all__ = [
+    "add", "astype", "broadcast_to", "contiguous", "divide", "equal", "greater", "greater_equal", "less", "less_equal",
+    "matmul", "matmul_backward", "maximum", "minimum", "multiply", "not_equal", "power", "subtract", "sum_to",
+]  # fmt: skip
+
 
 def _is_torch(x: Array) -> bool:
     torch = loaded.torch

@@ -2,14 +2,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sumexp import _arrays, _core, _linear_head, _losses, _softmax
-from sumexp._table import TABLE
 
-_FUNCTIONS = {
-    name: function
-    for module in (_softmax, _losses, _linear_head, _arrays)
-    for name, function in vars(module).items()
-    if name in TABLE or name == "broadcast_to"
-}
+__all__ = ["explain"]
+
+_FUNCTIONS = {name: vars(each)[name] for each in (_softmax, _losses, _linear_head, _arrays) for name in each.__all__}
 
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from sumexp._loaded import loaded
 
 
-def as_array(value: Any, operation: str, role: str) -> Any:
+def as_array(value: Any, operation: str, name: str) -> Any:
     torch = loaded.torch
     if torch is not None and isinstance(value, torch.Tensor):
         from sumexp._torch_private import is_zero_tensor
@@ -19,21 +19,21 @@ def as_array(value: Any, operation: str, role: str) -> Any:
         return torch.zeros_like(value) if is_zero_tensor(value) else value.resolve_neg()
     jax = loaded.jax
     if jax is not None and isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{operation}: {role} is traced by JAX: call sumexp outside jit, grad and vmap")
+        raise TypeError(f"{operation}: {name} is traced by JAX: call sumexp outside jit, grad and vmap")
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, getattr(masked, "MaskedArray", ())):
-        raise TypeError(f"{operation}: {role} is a masked array: pass its data, and mask=~{role}.mask")
+        raise TypeError(f"{operation}: {name} is a masked array: pass its data, and mask=~{name}.mask")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
             raise  # from Python code, such as a signal handler
-        raise type(error)(f"{operation}: {role} is not an array: {error}") from None
+        raise type(error)(f"{operation}: {name} is not an array: {error}") from None
     if array.ndim == 0 and array.dtype.char in "Og":  # an object or a long double
         if _is_number(array.item()):
             with contextlib.suppress(OverflowError):
                 return np.asarray(float(array.item()))
-        raise TypeError(f"{operation}: cannot take {role}: {array.dtype} is not supported")
+        raise TypeError(f"{operation}: cannot take {name}: {array.dtype} is not supported")
     if array.dtype.isnative and array.flags.aligned:
         return array
     copy = array.astype(array.dtype.newbyteorder("="))

@@ -7,6 +7,10 @@ from sumexp._call import by_name, call, is_distributed, operation, wanted_among
 from sumexp._loaded import loaded
 from sumexp._types import Array, Group, Reduction
 
+__all__ = [
+    "linear_cross_entropy", "linear_cross_entropy_backward", "linear_token_logprobs", "linear_token_logprobs_backward",
+]  # fmt: skip
+
 DEFAULT_WORKSPACE_BYTES = 900_000_000
 
 

@@ -8,6 +8,11 @@ from typing import Any, Literal
 from sumexp._call import by_name, call, call_with, is_distributed, operation
 from sumexp._types import Array, Group, Reduction
 
+__all__ = [
+    "cross_entropy", "cross_entropy_backward", "kl_divergence", "kl_divergence_backward", "token_logprobs",
+    "token_logprobs_backward",
+]  # fmt: skip
+
 
 def _check_grad_scale(scale: Any) -> None:
     if isinstance(scale, (int, float, Fraction, Decimal)):

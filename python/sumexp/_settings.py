@@ -2,6 +2,11 @@
 
 from sumexp import _core
 
+__all__ = [
+    "cpu_instruction_set", "cuda_device_count", "get_num_threads", "release_cpu_cache", "release_gpu_cache",
+    "set_num_threads",
+]  # fmt: skip
+
 
 def cuda_device_count() -> int:
     """The number of GPUs that sumexp finds."""

@@ -3,6 +3,11 @@
 from sumexp._call import operation
 from sumexp._types import Array, Axes, DType, Window
 
+__all__ = [
+    "log_softmax", "log_softmax_backward", "logsumexp", "logsumexp_backward", "softmax", "softmax_backward", "softmin",
+    "softmin_backward", "topk_softmax",
+]  # fmt: skip
+
 
 @operation()
 def softmax(

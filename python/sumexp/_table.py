@@ -39,7 +39,7 @@ class Parameter(NamedTuple):
 class Definition(NamedTuple):
     """See src/table/operation.hpp."""
 
-    parameters: tuple[Parameter, ...]
+    parameters: list[Parameter]
     backward: str | None
     differentiates: list[str]
     has_several_results: bool
@@ -54,8 +54,5 @@ class Description(NamedTuple):
     gpu: int  # -1 for the CPU
 
 
-TABLE = {
-    name: Definition(tuple(Parameter._make((*head, Role[role], default)) for *head, role, default in parameters), *rest)
-    for name, parameters, *rest in _core.describe_table()
-}
+TABLE: dict[str, Definition] = _core.describe_table(Definition, Parameter, Role)
 NAMES = {name: tuple(parameter.name for parameter in definition.parameters) for name, definition in TABLE.items()}

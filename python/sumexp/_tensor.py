@@ -14,6 +14,8 @@ from sumexp import _arrays, _core
 from sumexp._loaded import loaded
 from sumexp._types import Array, DType
 
+__all__ = ["Tensor", "empty", "from_dlpack", "from_numpy", "synchronize", "to_numpy", "zeros"]
+
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
 _DLPACK_DEFAULT_STREAM, _DLPACK_NO_STREAM = 1, -1
 

@@ -5,16 +5,16 @@
 
 namespace sumexp {
 
-void check_device(const View& view, Device device, std::string_view role) {
-  if (view.device() != device) fail(ErrorKind::value, role, " is on ", view.device(), ", but the input is on ", device);
+void check_device(const View& view, Device device, std::string_view name) {
+  if (view.device() != device) fail(ErrorKind::value, name, " is on ", view.device(), ", but the input is on ", device);
 }
 
-void check_floating(const View& view, std::string_view role) {
-  if (!is_floating(view.dtype())) fail(ErrorKind::type, role, " must be floating point, not ", view.dtype());
+void check_floating(const View& view, std::string_view name) {
+  if (!is_floating(view.dtype())) fail(ErrorKind::type, name, " must be floating point, not ", view.dtype());
 }
 
-void check_same_shape(const View& view, const Dims& shape, std::string_view role) {
-  if (view.shape() != shape) fail(ErrorKind::value, role, " has shape ", view.shape(), ", expected ", shape);
+void check_same_shape(const View& view, const Dims& shape, std::string_view name) {
+  if (view.shape() != shape) fail(ErrorKind::value, name, " has shape ", view.shape(), ", expected ", shape);
 }
 
 void check_out(const View& out, const Dims& shape, DType dtype, Device device) {
@@ -27,9 +27,9 @@ void check_out(const View& out, const Dims& shape, DType dtype, Device device) {
   }
 }
 
-void check_apart(const View& out, const View& input, std::string_view role, bool in_place) {
+void check_apart(const View& out, const View& input, std::string_view name, bool in_place) {
   if (in_place && same_elements(out, input)) return;
-  if (overlap(out, input)) fail(ErrorKind::value, in_place ? "out partly overlaps " : "out overlaps ", role);
+  if (overlap(out, input)) fail(ErrorKind::value, in_place ? "out partly overlaps " : "out overlaps ", name);
 }
 
 }  // namespace sumexp

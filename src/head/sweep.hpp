@@ -14,10 +14,11 @@ struct Sweep {
   HeadGradients run(const HeadOperands& head, const HeadLoss& loss, const Context& for_results);
 };
 
-// Whether gradients can be taken before their upstream factor is known, which float16 ones then wait for in float32.
+// Whether the forward pass can take the gradients. Float16 ones must be held as float32 until their upstream gradient
+// is known, and that must fit the workspace.
 bool can_take_early(const HeadOperands& head, const HeadWanted& wanted);
 
-// That in which the gradient of the hidden states or the weight is summed.
+// The dtype in which the gradient of `operand`, the hidden states or the weight, is summed.
 DType sum_dtype(const LinearHead& head, const View& operand, bool is_early);
 
 }  // namespace sumexp

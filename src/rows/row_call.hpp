@@ -49,7 +49,7 @@ class RowCall {
 
   // A copy in scratch memory that lasts as long as the call.
   const View& converted(const View& view, DType dtype);
-  // Integers so, as float64.
+  // The view itself if it is floating point, and else such a copy in float64.
   const View& floating(const View& view);
 
   void run() const { run_rows(task_, context_); }

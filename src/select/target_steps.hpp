@@ -16,7 +16,7 @@ struct TargetSteps {
   enum Array : std::uint8_t {
     // One value a class.
     kLogits,
-    kKept,
+    kClassMask,
     kGradient,
     // One value a target.
     kTargets,
@@ -24,9 +24,9 @@ struct TargetSteps {
     kShardsPicked,  // the same from each of `shards` shards
     kLogp,
     kLogpGrad,
-    kSpread,    // the gradient that its class would get if it were no target
-    kClassSum,  // at a class's first target: the sum of kLogpGrad over all targets of that class
-    kTable,     // twice as long: a hash table of those first targets, with -1 for a free entry
+    kDense,      // the gradient that its class would get if it were no target
+    kClassSum,   // at a class's first target: the sum of kLogpGrad over all targets of that class
+    kHashTable,  // twice as long: a hash table of those first targets, with -1 for a free entry
     // One value a row.
     kTemperatures,
     kLeader,  // the one target that the row kernels see
@@ -59,7 +59,7 @@ struct TargetSteps {
       case Step::gather: return store(kPicked, row, k, picked(row, k));
       case Step::zero_ignored: return target(row, k) == settings.ignore_index ? store(kLogp, row, k, 0) : void();
       case Step::sum_upstream: return sum_upstream(row);
-      case Step::scatter: return scatter(row, at<std::int64_t>(kTable, row, k));
+      case Step::scatter: return scatter(row, at<std::int64_t>(kHashTable, row, k));
     }
   }
 
@@ -92,9 +92,9 @@ struct TargetSteps {
   [[nodiscard]] SUMEXP_INLINE std::int64_t place_of(std::int64_t row, std::int64_t index) const {
     if (index < settings.first_class || index >= settings.first_class + width) return -1;
     const std::int64_t place = index - settings.first_class;
-    if (!arrays[kKept]) return place;
-    if (is_floating(arrays[kKept].dtype)) return load(kKept, row, place) != 0 ? place : -1;
-    return load<std::int64_t>(kKept, row, place) != 0 ? place : -1;
+    if (!arrays[kClassMask]) return place;
+    if (is_floating(arrays[kClassMask].dtype)) return load(kClassMask, row, place) != 0 ? place : -1;
+    return load<std::int64_t>(kClassMask, row, place) != 0 ? place : -1;
   }
 
   // The leader is ignored only if all targets are, and out of range if any is, so the row kernels treat both cases.
@@ -122,7 +122,7 @@ struct TargetSteps {
   // One thread adds a row's gradients in order, so that runs repeat. The table finds duplicates in linear time.
   SUMEXP_INLINE void sum_upstream(std::int64_t row) const {
     const std::int64_t entries = 2 * targets;
-    auto* const table = &at<std::int64_t>(kTable, row);
+    auto* const table = &at<std::int64_t>(kHashTable, row);
     for (std::int64_t entry = 0; entry < entries; ++entry) table[entry] = -1;
     double sum = 0;
     for (std::int64_t k = 0; k < targets; ++k) {
@@ -154,7 +154,7 @@ struct TargetSteps {
     const double logp = load(kLogp, row, k);
     const bool row_is_empty = logp == -ops::kInfinity && load(kAtPeak, row) == 0;
     if (row_is_empty) return store(kGradient, row, place, 0);
-    if (logp < -1) return store(kGradient, row, place, load(kSpread, row, k) + own * slope);
+    if (logp < -1) return store(kGradient, row, place, load(kDense, row, k) + own * slope);
     // Near p = 1 those two terms cancel, but logp still has 1 - p to full precision.
     double others = at<double>(kRowSum, row) - own;
     if (arrays[kEntropyGrad]) others += ops::times_or_zero(load(kEntropyGrad, row), logp + load(kEntropy, row));

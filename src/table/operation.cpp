@@ -31,7 +31,7 @@ void explain_workspace(Results& results, const std::function<void(const Context&
   Context context = results.context();
   context.allocator = &measure;
   body(context);
-  for (std::optional<Tensor>& saved : results.saved) saved.reset();
+  for (Results::Saved& saved : results.saved) saved.tensor.reset();
   if (measure.peak > 0) explains(context, "workspace: ", measure.peak, " bytes");
 }
 

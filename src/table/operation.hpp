@@ -69,6 +69,7 @@ void run(Definition& definition, Results& results) {
     auto checked = check(definition, context);
     infer(definition, results);
     definition.run(checked, results);
+    for (int i = 0; i < results.count(); ++i) results[i];  // while the rules can still be followed
   };
   results.context().explanation == nullptr ? run_in(results.context()) : explain_workspace(results, run_in);
 }

@@ -14,10 +14,10 @@ namespace sumexp::table {
 // How an argument relates to the rows of a call. Front ends batch, shard and differentiate by it.
 enum class Role : std::uint8_t {
   plain,         // has the input's leading dimensions
-  scores,        // the same, for the rows themselves; the axis refers to the first of these
-  upstream,      // the same, for the gradient in a result
+  scores,        // holds rows of scores; the axis refers to the first such parameter
+  upstream,      // is the gradient in a result of the forward call
   broadcast,     // broadcasts to the input
-  mask,          // the same, and says which places are visible
+  mask,          // broadcasts to the input, and says which places are visible
   per_row,       // is a number, or has one for each row
   shared,        // serves all rows
   picks_second,  // a flag that makes a backward operation give the second of its two gradients

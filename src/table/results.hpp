@@ -34,7 +34,11 @@ class Results {
   [[nodiscard]] const Context& context() const { return context_; }
 
   // What the call leaves to shorten its backward operation. That depends on the plan, so it has no rules.
-  std::vector<std::optional<Tensor>> saved;
+  struct Saved {
+    const char* name;
+    std::optional<Tensor> tensor;
+  };
+  std::vector<Saved> saved;
 
  private:
   const Context& context_;

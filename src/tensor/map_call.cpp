@@ -7,8 +7,8 @@
 
 namespace sumexp {
 
-MapOperand map_operand(const View& view, const Dims& shape, const char* role) {
-  return {buffer_of(view), broadcast_strides(view, shape, role)};
+MapOperand map_operand(const View& view, const Dims& shape, const char* name) {
+  return {buffer_of(view), broadcast_strides(view, shape, name)};
 }
 
 void dispatch_map(const MapProblem& problem, Device device, const Context& context) {

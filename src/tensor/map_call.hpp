@@ -5,8 +5,8 @@
 
 namespace sumexp {
 
-// An array as an operand of a traversal of `shape`. Throws, naming it `role`, if it does not broadcast.
-MapOperand map_operand(const View& view, const Dims& shape, const char* role);
+// An array as an operand of a traversal of `shape`. Throws, calling it `name`, if it does not broadcast.
+MapOperand map_operand(const View& view, const Dims& shape, const char* name);
 
 // Brings a checked problem into canonical form and runs it.
 void dispatch_map(const MapProblem& problem, Device device, const Context& context);

@@ -71,6 +71,9 @@ def test_out_may_replace_the_logits_but_not_overlap_them(inputs):
         sx.logsumexp(x, out=x[..., 0])
     with pytest.raises(ValueError, match="token_logprobs: out needs a call with one result"):
         sx.token_logprobs(x, target, return_entropy=True, out=x.new_zeros(3, 4))
+    several = torch.zeros_like(x, dtype=torch.int32)
+    with pytest.raises(ValueError, match="out overlaps target"):
+        sx.token_logprobs_backward(1.0, x, several, out=several.view(x.dtype))
     expected = sx.cross_entropy_backward(1.0, x, target)
     assert_close(sx.cross_entropy_backward(1.0, x, target, out=x), expected)
 

@@ -1,5 +1,6 @@
 """Windows, sinks, the losses' masks and several targets a row, against plain PyTorch in float64."""
 
+import functools
 import math
 
 import numpy as np
@@ -112,6 +113,9 @@ def test_a_hidden_target(device):
     assert_close(entropy.tolist(), [math.log(2), 0.0], rtol=1e-6, atol=0)
     assert sx.cross_entropy(x, target, mask=mask, reduction="none").tolist() == [math.inf] * 2
     assert sx.kl_divergence(x, x + 1, mask=mask).tolist() == [0, 0]
+    for loss in (sx.token_logprobs, sx.cross_entropy):
+        call = functools.partial(loss, target=target[:1], mask=mask[:1])
+        assert_close(torch.func.jacfwd(call)(x[:1]), torch.func.jacrev(call)(x[:1]))
 
 
 def test_the_divergence_caps_both_sides(device):
@@ -152,6 +156,7 @@ def test_integers_give_float64_as_in_scipy(x):
         np.testing.assert_allclose(getattr(sx, name)(x), expected, 1e-14, strict=True)
     floats = np.asarray(x, np.float64)
     assert sx.softmax(x, dtype="float32").dtype == np.float32
+    assert sx.softmax(x, bias=torch.zeros(3, requires_grad=True)).dtype == torch.float64
     assert sx.topk_softmax(x, 1)[0].dtype == np.float64
     assert sx.cross_entropy(x, [0, 1]) == sx.cross_entropy(floats, [0, 1])
     assert sx.kl_divergence(floats[::-1], x).tolist() == sx.kl_divergence(floats[::-1], floats).tolist()

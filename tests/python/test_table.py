@@ -84,6 +84,13 @@ def test_shape_rules_give_the_real_layouts(call, device):
         assert layouts() == expected
 
 
+@pytest.mark.parametrize("grad", [1, 1.0])
+def test_a_number_serves_as_the_gradient_on_any_device(grad, device):
+    x, target = torch.zeros(2, 2, device=device), torch.tensor([0, 1], device=device)
+    assert sumexp.cross_entropy_backward(grad, x, target).tolist() == [[-0.25, 0.25], [0.25, -0.25]]
+    assert sumexp.logsumexp_backward([grad, 0.0], x).tolist() == [[0.5, 0.5], [0, 0]]
+
+
 def test_sizes_that_depend_on_data(device):
     def step(x, target):
         kept = target >= 0

@@ -163,5 +163,5 @@ AsType("astype")
 SumTo("sum_to")
 Matmul("matmul")
 for _name, _definition in TABLE.items():
-    if _definition.parameters[0].role is Role.BROADCAST:
+    if [each.role for each in _definition.parameters] == [Role.BROADCAST] * 2:
         Binary(_name, *_SLOPES.get(_name, ()))

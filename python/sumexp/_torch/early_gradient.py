@@ -159,8 +159,8 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
 
 def _forward_to_both(ctx: Any, *values: Any) -> Any:
     a, scale = CROSS_ENTROPY.arguments(values[:-1]), values[-1]
-    (loss, gradient, _), (divisor,) = execute(WITH_GRADIENT.name, _with_upstream((scale, *a)), None, {})
-    ctx.early, ctx.capture = (gradient, scale, divisor), capture_of(gradient)
+    (loss, gradient, _), saved = execute(WITH_GRADIENT.name, _with_upstream((scale, *a)), None, {})
+    ctx.early, ctx.capture = (gradient, scale, saved["divisor"]), capture_of(gradient)
     autograd.save(ctx, CROSS_ENTROPY, a, loss, autograd.needed_by(ctx, CROSS_ENTROPY))
     return loss
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sumexp import _core, _torch_private as private
+from sumexp import _core
+from sumexp import _torch_private as private
 from sumexp._inputs import dtype_name
 from sumexp._table import Description
 from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation
@@ -98,7 +99,7 @@ class _StandIns:
             return value
         layout, rank = self._examples([*value.shape, *value.stride()]), value.dim()
         if not is_array:
-            return np.broadcast_to(1, layout[:rank])  # which every option may be
+            return np.broadcast_to(1, layout[:rank])  # 1 is valid for every option
         gpu = value.device.index or 0 if value.is_cuda else -1
         return Description(layout[:rank], layout[rank:], dtype_name(value.dtype), gpu)
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sumexp import _core, _torch_private as private
+from sumexp import _core
+from sumexp import _torch_private as private
 from sumexp._table import Role
 from sumexp._torch import autograd, batching
 from sumexp._torch.inference import check, empty_results
@@ -43,8 +44,9 @@ def _fields(operation: Operation, reads_host: bool) -> list[_Field]:
     Twins follow the parameters of their revision, and later revisions have defaults, so that saved programs still run.
     """
     fields = []
-    for i, (name, revision, *_, role, default) in enumerate(operation.definition.parameters):
-        own = f"{_SCHEMAS.get(role, 'Tensor?')} {name}" + (f"={default!r}" if revision > 1 else "")
+    for i, parameter in enumerate(operation.definition.parameters):
+        name, revision, role = parameter.name, parameter.revision, parameter.role
+        own = f"{_SCHEMAS.get(role, 'Tensor?')} {name}" + (f"={parameter.default!r}" if revision > 1 else "")
         absent = "=None" if revision > 1 else ""
         if role in (Role.PER_ROW, Role.BROADCAST):
             fields += [

@@ -18,7 +18,6 @@ from sumexp._torch.inference import empty_results
 from sumexp._torch.operation import Arguments, Operation, as_tuple
 
 OPERANDS = ("hidden", "weight", "bias")
-_SAVED = ("states", *(f"early_{name}" for name in OPERANDS))
 
 
 def _product_dtype(a: Arguments) -> torch.dtype:
@@ -74,8 +73,8 @@ class LinearLoss(Operation):
         self, ctx: Any, a: Arguments, grads: Sequence[Tensor], needed: Collection[str], vocabulary: object = None
     ) -> dict[str, Tensor]:
         """The backward pass on real memory, from whatever `forward` left."""
-        early, ctx.early = ctx.early, ()  # handed over once, since its gradients are scaled in place
-        internal = dict(zip(_SAVED, early if runs_once(ctx, a.hidden) else early[:1], strict=False))
+        early, ctx.early = ctx.early, {}  # handed over once, since its gradients are scaled in place
+        internal = early if runs_once(ctx, a.hidden) else {"states": early.get("states")}
         arguments = self.backward_arguments(a, grads, **_wanting(needed))
         if not (names := _wanted(arguments)):
             return {}

@@ -59,7 +59,12 @@ def _scores(a: Arguments, logits: Tensor, dims: list[int], *more: Any) -> tuple[
     """The scores and their log-probabilities. The dtypes of `more` have a say in the accumulator's."""
     keep, wide = formulas.visible(logits, a, dims), logits.to(accumulator(logits, a.temperature, *more))
     scores = formulas.scores(wide, dims, keep, a.temperature, a.softcap)
-    return scores, formulas.log_probabilities(scores.relative, dims, keep)
+    logs = formulas.log_probabilities(scores.relative, dims, keep)
+    if keep is None:
+        return scores, logs
+    # As in the kernels, the gradient of a hidden target still reaches the visible classes.
+    total = formulas.kept(formulas.has_weight(logs, dims), formulas.logsumexp(scores, dims))
+    return scores, torch.where(keep, logs, -math.inf - total)
 
 
 class CrossEntropy(Operation):

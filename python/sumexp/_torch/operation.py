@@ -43,9 +43,9 @@ class Dropped:
 class Operation:
     """A subclass gives `composed`. Making an instance enters it in OPERATIONS."""
 
-    # Set by the backward operation, if there is one. The second takes its picker, two upstream gradients and `a`.
+    # The backward operation sets these two, if there is one.
     backward_operation: "Operation"
-    pack_backward: Packer
+    pack_backward: Packer  # from (whether the second gradient is wanted, grad, entropy_grad, *a)
 
     def __init__(self, name: str) -> None:
         self.name, self.definition = name, TABLE[name]
@@ -188,6 +188,8 @@ def _as_operand(value: Any, device: torch.device | None, operation: str, paramet
         array = array.astype("float32")
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise TypeError(f"{operation}: cannot take {name}: {array.dtype} is not supported")
+    if parameter.is_scores and array.dtype.kind in "iu":
+        array = array.astype("float64")
     if array.ndim > 0:
         return torch.as_tensor(array.copy(), device=device)
     if role is Role.PER_ROW:

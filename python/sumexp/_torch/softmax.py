@@ -90,16 +90,18 @@ class Softmax(Operation):
     def forward(self, ctx: Any, a: Arguments, needed: Collection[str]) -> Any:
         if "sink" not in needed:
             return execute(self.name, a)
-        y, ctx.of_sink = execute(self.name, a, None, {"saves_for_sink": True})
+        y, saved = execute(self.name, a, None, {"saves_for_sink": True})
+        ctx.for_sink = saved["for_sink"]
         return y
 
     def kept(self, ctx: Any, a: Arguments, results: Sequence[Tensor], needed: Collection[str]) -> Sequence[Tensor]:
         """The result, and the sink's probability, which one less the sum of a rounded row would get wrong."""
         if "sink" not in needed:
             return results
+        if hasattr(ctx, "for_sink"):
+            return *results, vars(ctx).pop("for_sink")
         with torch.no_grad():
-            saved = vars(ctx).pop("of_sink", None) or [_sink_probability(a, a.x if self.sign > 0 else -a.x)]
-        return *results, *saved
+            return *results, _sink_probability(a, a.x if self.sign > 0 else -a.x)
 
     def backward(
         self, ctx: Any, a: Arguments, results: Sequence[Tensor], grads: Sequence[Tensor], needed: Collection[str]
@@ -108,8 +110,8 @@ class Softmax(Operation):
             return self.gradients(a, results, grads, needed)
         y, probability = results
         arguments = self._arguments_for_x(a, y, grads[0])
-        in_x, (total,) = execute(self.backward_operation.name, arguments, None, {"saves_for_sink": True})
-        in_sink = _summed_to(execute("multiply_or_zero", (probability, total)), a.sink).neg_()
+        in_x, saved = execute(self.backward_operation.name, arguments, None, {"saves_for_sink": True})
+        in_sink = _summed_to(execute("multiply_or_zero", (probability, saved["for_sink"])), a.sink).neg_()
         return self.in_scores(a, y, grads[0], needed, {"x": in_x} if "x" in needed else {}) | {"sink": in_sink}
 
     def gradients(

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sumexp import _core, _torch_private as private
+from sumexp import _core
+from sumexp import _torch_private as private
 from sumexp._core import is_plain_input, run
 from sumexp._torch import early_gradient
 from sumexp._torch.inference import check

@@ -131,7 +131,7 @@ struct WithGradient : CrossEntropy {
     const Tensor rows = sums_wider   ? rows_of(logits, options.axis, call.accumulator()).allocate(call.context())
                         : is_reduced ? results[2]
                                      : results[0];
-    results.saved = {run_to_loss(call, *this, rows, results[0])};
+    results.saved = {{"divisor", run_to_loss(call, *this, rows, results[0])}};
     if (sums_wider || !is_reduced) results.deliver(2, rows);
   }
 };
@@ -223,7 +223,7 @@ LossAndGradient cross_entropy_with_gradient(const std::optional<View>& grad, con
                                             const Context& context) {
   Results results = call(WithGradient{{logits, target, options}, grad}, context, destination.out, 1);
   if (destination.row_losses != nullptr) *destination.row_losses = results[2];
-  return {results[0], results[1], results.saved[0]};
+  return {results[0], results[1], results.saved[0].tensor};
 }
 
 Tensor cross_entropy_state(const View& logits, const View& target, const LossOptions& options, const Context& context) {

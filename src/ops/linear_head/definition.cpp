@@ -62,6 +62,21 @@ struct Head {
   }
 };
 
+std::array<std::pair<const char*, std::optional<Tensor>*>, 4> fields_of(HeadSaved& saved) {
+  auto& [hidden, weight, bias] = saved.unit_gradients;
+  return {{{"states", &saved.states}, {"early_hidden", &hidden}, {"early_weight", &weight}, {"early_bias", &bias}}};
+}
+
+void save(Results& results, HeadSaved saved) {
+  for (const auto& [name, tensor] : fields_of(saved)) results.saved.push_back({name, *tensor});
+}
+
+HeadSaved saved_in(const Results& results) {
+  HeadSaved saved;
+  for (std::size_t i = 0; const auto& [name, tensor] : fields_of(saved)) *tensor = results.saved.at(i++).tensor;
+  return saved;
+}
+
 // The losses write dense results.
 Tensor dense_result(Results& results, int index, const Context& context) {
   return results[index].is_contiguous() ? results[index] : results.rule(index).allocate(context);
@@ -116,7 +131,7 @@ struct HeadLossCall : Head<CrossEntropy> {
       for_each_wanted(HeadGradients(early),
                       [&](const View&, const auto& sum) { scale_elements(*sum, factor, *sum, context); });
     }
-    results.saved = {is_early ? std::nullopt : sweep.states.all, early.hidden, early.weight, early.bias};
+    save(results, {is_early ? std::nullopt : sweep.states.all, early});
     if (!is_reduced) return results.deliver(0, rows);
     RowSettings scale;
     scale.divisor = buffer_of(divisor);
@@ -148,9 +163,8 @@ struct WithGradients : HeadLossCall {
   void run(const Context& context, Results& results) const {
     HeadLossCall::run(context, results);
     int index = 1;
-    for (const std::optional<Tensor>& gradient : std::exchange(results.saved, {})) {
-      if (gradient) results.deliver(index++, *gradient);
-    }
+    for_each_wanted(saved_in(results).unit_gradients,
+                    [&](const View&, const auto& sum) { results.deliver(index++, *sum); });
   }
 };
 
@@ -171,7 +185,7 @@ struct HeadLogprobsCall : Head<Logprobs> {
     Sweep sweep{true, {}, {.all = {}, .are_kept = wants_any()}};
     sweep.run(operands, loss, results.context());
     results.deliver(0, *loss.logp);
-    results.saved = {sweep.states.all, {}, {}, {}};
+    save(results, {sweep.states.all, {}});
   }
 };
 
@@ -183,10 +197,7 @@ struct Backward : Head<Loss> {
 
   void list(const Visitor& each) {
     Head<Loss>::list(each, 1);
-    each({"states", &saved.states, Role::shared, kInternal});
-    each({"early_hidden", &saved.unit_gradients.hidden, Role::shared, kInternal});
-    each({"early_weight", &saved.unit_gradients.weight, Role::shared, kInternal});
-    each({"early_bias", &saved.unit_gradients.bias, Role::shared, kInternal});
+    for (const auto& [name, tensor] : fields_of(saved)) each({name, tensor, Role::shared, kInternal});
   }
   void infer(Results& results) const {
     this->for_each_wanted(
@@ -258,10 +269,6 @@ struct LogprobsBackward : Backward<Logprobs> {
 };
 
 const Entries<HeadLossCall, WithGradients, LossBackward, HeadLogprobsCall, LogprobsBackward> kEntries;
-
-HeadSaved saved_in(const Results& results) {
-  return {results.saved[0], {results.saved[1], results.saved[2], results.saved[3]}};
-}
 
 HeadGradients gradients_in(Results results, const HeadWanted& wanted) {
   int index = 0;

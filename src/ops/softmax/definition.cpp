@@ -26,8 +26,8 @@ struct WithSink : Scored {
   void infer(Results& results) const { results.declare(like(x, dtype())); }
   void run(RowCall& call, Results& results) const {
     if (saves_for_sink) {
-      results.saved = {rows_of(x, options.axis, call.accumulator()).allocate(call.context())};
-      call.write_rows(kResult, *results.saved[0]);
+      results.saved = {{"for_sink", rows_of(x, options.axis, call.accumulator()).allocate(call.context())}};
+      call.write_rows(kResult, *results.saved[0].tensor);
     }
     call.run_into(results[0]);
   }

@@ -31,8 +31,11 @@ struct Backward : Logprobs {
   }
   void infer(Results& results) const { results.declare(like(logits, logits.dtype())); }
   void run(ClassCall& call, Results& results) const {
-    has_several_targets() ? SeveralTargets(*this, call).gradient(grad, entropy_grad, results[0])
-                          : call.run_into(results[0]);
+    if (!has_several_targets()) return call.run_into(results[0]);
+    // These two are read again after the gradient has been written.
+    if (results.is_given()) check_apart(results[0], target, "target", false);
+    if (results.is_given() && options.mask) check_apart(results[0], *options.mask, "mask", false);
+    SeveralTargets(*this, call).gradient(grad, entropy_grad, results[0]);
   }
 };
 

@@ -23,7 +23,7 @@ SeveralTargets::SeveralTargets(const Logprobs& given, ClassCall& checked)
   steps_.settings = call_.settings();
   bind(kTargets, target_);
   bind(kLogits, given.logits);
-  if (options_.mask) bind(kKept, options_.mask->broadcast_to(call_.shape()));
+  if (options_.mask) bind(kClassMask, options_.mask->broadcast_to(call_.shape()));
   if (steps_.targets == 0) return;
   call_.read_rows(kTarget, scratch(kLeader, 1, DType::int64).select(axis_, 0), "target");
   run(Step::choose_leader);
@@ -58,21 +58,21 @@ void SeveralTargets::gradient(const View& logp_grad, const std::optional<View>& 
   bind(kLogpGrad, logp_grad.broadcast_to(target_.shape()));
   const View row_sum = scratch(kRowSum, 1, DType::float64).select(axis_, 0);
   scratch(kClassSum, steps_.targets, DType::float64);
-  scratch(kTable, 2 * steps_.targets, DType::int64);
+  scratch(kHashTable, 2 * steps_.targets, DType::int64);
   run(Step::sum_upstream);
   const View state = whole_state();
   write_logp(state, scratch(kLogp, steps_.targets, call_.accumulator()));
 
   // The dense pass, first over the targets' logits alone, where it keeps the accumulator's precision.
-  RowCall spread = over_picked(state, op_);
-  spread.read_rows(kUpstream, row_sum, "grad");
-  spread.settings().result_sign = -1;
+  RowCall dense = over_picked(state, op_);
+  dense.read_rows(kUpstream, row_sum, "grad");
+  dense.settings().result_sign = -1;
   if (entropy_grad) {
-    spread.read_rows(kSecondUpstream, *entropy_grad, "grad");
-    spread.write_rows(kSecondResult, scratch(kEntropy, 1, call_.accumulator()), true);
+    dense.read_rows(kSecondUpstream, *entropy_grad, "grad");
+    dense.write_rows(kSecondResult, scratch(kEntropy, 1, call_.accumulator()), true);
     bind_rows(kEntropyGrad, *entropy_grad);
   }
-  spread.run_into(scratch(kSpread, steps_.targets, call_.accumulator()));
+  dense.run_into(scratch(kDense, steps_.targets, call_.accumulator()));
   call_.read_rows(kUpstream, row_sum, "grad");
   call_.read_states(state.unsqueeze(0), steps_.targets);
   call_.run_into(result);
@@ -144,7 +144,7 @@ void SeveralTargets::run(Step step) const {
   if constexpr (kHasCuda) {
     if (call_.device().is_cuda()) return gpu::run_target_step(steps, items, call_.device(), call_.context());
   }
-  constexpr std::int64_t kBytesATarget = 128;  // as long as a target takes
+  constexpr std::int64_t kBytesATarget = 128;  // a copy of this many takes as long as one target
   host::parallel_for(items, kBytesATarget * std::max<std::int64_t>(steps.targets / steps.items_a_row(), 1),
                      [&](std::int64_t begin, std::int64_t end) {
                        for (std::int64_t item = begin; item < end; ++item) steps(item);
