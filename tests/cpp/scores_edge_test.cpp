@@ -58,10 +58,13 @@ TEST_P(ScoresEdge, TopKPutsPlacesBeforeAWindowAfterAVisibleMinusInfinity) {
     Values x(width, kNan);
     x[width - 3] = -kInf;
     x[width - 2] = 7;
-    const TopK top = topk_softmax(array({1, width}, x), {.k = 4}, {.window = Window{2, -1}}, context());
     const auto last = static_cast<double>(width - 1);
-    EXPECT_TRUE(holds(top.indices, {last - 1, last - 2, 0, 1}, 0));
-    EXPECT_TRUE(holds(top.values, {1, 0, 0, 0}));
+    const Array all = mask({1}, {1});
+    for (const std::optional<View>& keep : {std::optional<View>(), std::optional<View>(all)}) {
+      const TopK top = topk_softmax(array({1, width}, x), {.k = 4}, {.mask = keep, .window = Window{2, -1}}, context());
+      EXPECT_TRUE(holds(top.indices, {last - 1, last - 2, 0, 1}, 0));
+      EXPECT_TRUE(holds(top.values, {1, 0, 0, 0}));
+    }
   }
 }
 

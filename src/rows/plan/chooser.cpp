@@ -157,7 +157,12 @@ class Chooser {
     const int64_t wanted =
         hints_.lanes > 0 ? hints_.lanes : std::max<int64_t>(ceil_div(places, share), fills_a_block ? kUsualThreads : 1);
     const int64_t fewest = ceil_div(places, is_direct() ? kMostHeld : kMostShare);
-    return std::min(power_above(std::max(wanted, fewest)), most_lanes());
+    const int64_t lanes = power_above(std::max(wanted, fewest));
+    // Under a narrow window a row is mostly zeros to write, which go faster in whole lines than in half lines.
+    const RowSettings& settings = problem_.settings;
+    const bool is_mostly_hidden = settings.windowed && settings.window_end - settings.window_begin <= width_ / 2;
+    const bool doubles = is_mostly_hidden && emits() && hints_.lanes == 0 && lanes * kGroup * element_bytes_ == 64;
+    return std::min(doubles ? 2 * lanes : lanes, most_lanes());
   }
 
   void choose_threads() {

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(plan::kMostTopkThreads, sizeof(T) == 4 ? 2 : 1
   for (std::int64_t i = block * blockDim.x + threadIdx.x; i < rows.selection.k;
        i += arguments.blocks_a_row.divisor() * blockDim.x) {
     const std::int64_t offset = rows.offset_of(row_number, kResult) + i * rows[kResult].axis_stride;
-    rows.indices[offset] = static_cast<std::int64_t>(selected[i].index());
+    rows.indices[offset] = row.places.index_of(rows, selected[i].index());
     store_floating(rows[kResult].data, rows[kResult].dtype, offset,
                    row.places.value_of(row.topk, selected[i], state, sink));
   }

@@ -87,7 +87,7 @@ class StagedRows {
   __device__ __forceinline__ void write() const {
     const plan::TopkRows& rows = topk_.rows;
     const auto write_at = [&](std::int64_t offset, int row, int position) {
-      rows.indices[offset] = list(row)[position].index();
+      rows.indices[offset] = header(row).index_of(rows, list(row)[position].index());
       store_floating(rows[kResult].data, Holding::kScored ? rows[kResult].dtype : dtype_of<Held>, offset,
                      values(row)[position]);
     };

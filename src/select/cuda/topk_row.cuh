@@ -63,6 +63,10 @@ struct TopkRow {
                    static_cast<Bound>(extent.begin),
                    static_cast<Bound>(extent.end),
                    ops::read_inputs(values, extent, arguments.settings, arguments.constants).scaling};
+    if (rows.rotates) {
+      result.starts[0] += extent.begin * rows[kScores].axis_stride << rows[kScores].size_bits;
+      result.end -= result.begin;
+    }
     if constexpr (Holding::kScored) {
       if (rows.has(kBias)) result.starts[1] = rows.address_of(row, kBias);
       if (rows.has(kMask)) result.starts[2] = rows.address_of(row, kMask);
@@ -80,8 +84,9 @@ struct TopkRow {
   __device__ __forceinline__ HeldPack<Holding, N> load(const TopkArguments<T>& arguments, Index first, int step_bits,
                                                        int count) const {
     const plan::TopkRows& rows = arguments.rows;
-    const int skipped = Holding::kScored ? count_before<N>(begin, first, step_bits) : 0;
-    const auto is_read = [&](int i) { return i >= skipped && i < count; };
+    unsigned wanted = Holding::kScored ? bits_of({0, max(min(count, N), 0)}) : 0;
+    if (Holding::kScored && !rows.rotates && first < begin) wanted &= ~0U << count_before<N>(begin, first, step_bits);
+    const auto is_read = [&](int i) { return Holding::kScored ? (wanted & 1U << i) != 0 : i < count; };
     const auto fetch = [&]<class Stored>(Stored missing, Slot slot, auto&& keep) {
       const int which = !Holding::kScored || slot == kScores ? 0 : slot == kBias ? 1 : 2;
       const std::int64_t stride = (kDense ? 1 : rows[slot].axis_stride) * std::int64_t{sizeof(Stored)};
@@ -111,6 +116,12 @@ struct TopkRow {
     return pack;
   }
 
+  // The index in the whole row of a place as the kernels number it.
+  [[nodiscard]] __device__ __forceinline__ Index index_of(const plan::TopkRows& rows, Index place) const {
+    if (!rows.rotates) return place;
+    return place < end ? place + begin : place - end < begin ? place - end : place;
+  }
+
   // The result for a selected place.
   template <class Key>
   __device__ __forceinline__ T value_of(const TopkArguments<T>& arguments, const Key& key, const TopkState<T>& state,
@@ -121,8 +132,8 @@ struct TopkRow {
   }
 
   std::int64_t starts[Holding::kScored ? 3 : 1];  // the addresses of x, the bias and the mask
-  Bound begin;                                    // 0 unless places are scored
-  Bound end;
+  Bound begin;
+  Bound end;  // as the kernels number places
   ops::Scaling<T> scaling;
 
  private:

@@ -12,6 +12,7 @@ TopkPlanner::TopkPlanner(const RowProblem& problem, const Selection& selection, 
       hints_(hints),
       x_(problem[kScores]),
       result_(problem[kResult]),
+      rotates_(rotates_rows(problem)),
       shape_(problem.rows),
       width_(problem.width),
       rows_(problem.rows.product()),
@@ -19,11 +20,9 @@ TopkPlanner::TopkPlanner(const RowProblem& problem, const Selection& selection, 
       neighbours_(!problem.rows.empty() && std::abs(x_.strides[0]) < std::abs(x_.axis_stride) ? problem.rows[0] : 1) {
   // Only the keys of doubles have room for an index past 32 bits.
   const DType accumulator = width_ < (int64_t{1} << 32) - (1 << 16) ? problem.accumulator : DType::float64;
-  // Unscored, a hidden place is held as -inf. That sorts it after a visible -inf only if its index is higher.
-  std::int64_t last_begin = problem.settings.window_begin;
-  for (int d = 0; d < shape_.size(); ++d) last_begin += (shape_[d] - 1) * problem[kQuery].strides[d];
-  const bool is_scored = problem[kBias] || problem[kMask] || last_begin > 0 || problem.settings.transforms_x() ||
-                         k_ > kMostSelected || result_.dtype != x_.dtype || stride_bits() > 31 ||
+
+  const bool is_scored = problem[kBias] || problem[kMask] || problem.settings.transforms_x() || k_ > kMostSelected ||
+                         result_.dtype != x_.dtype || stride_bits() > 31 ||
                          (accumulator == DType::float64) != (x_.dtype == DType::float64);
   held_ = {is_scored ? accumulator : x_.dtype, is_scored};
   accumulator_bytes_ = size_of(accumulator);

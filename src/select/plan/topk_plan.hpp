@@ -20,7 +20,7 @@ inline constexpr int kMostTopkThreads = 512;
 inline constexpr int kFoldThreads = 128;
 inline constexpr int kShortIndexBits = 13;  // that a float has to spare when it holds a half
 
-// The type in which a kernel holds places: x's own, or for scores with a cap, bias, mask or left edge, the accumulator.
+// The type in which a kernel holds places: x's own, or for scores with a cap, bias or mask, the accumulator.
 struct HeldType {
   DType dtype;
   bool is_scored;

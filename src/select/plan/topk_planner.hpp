@@ -5,6 +5,7 @@
 
 #include "runtime/plan/bits_to_cover.hpp"
 #include "select/plan/topk_plan.hpp"
+#include "select/plan/topk_rows.hpp"
 
 namespace sumexp::plan {
 
@@ -54,6 +55,7 @@ class TopkPlanner {
   const PlanHints& hints_;
   const RowOperand& x_;
   const RowOperand& result_;
+  bool rotates_;
   const Dims& shape_;
   int64_t width_;
   int64_t rows_;

@@ -4,12 +4,19 @@
 
 namespace sumexp::plan {
 
+bool rotates_rows(const RowProblem& problem) {
+  std::int64_t last_begin = problem.settings.window_begin;
+  for (int d = 0; d < problem.rows.size(); ++d) last_begin += (problem.rows[d] - 1) * problem[kQuery].strides[d];
+  return last_begin > 0 && !problem[kBias] && !problem[kMask];
+}
+
 TopkRows::TopkRows(const RowProblem& problem, const Selection& selection)
     : selection(selection),
       width(problem.width),
       indices(static_cast<std::int64_t*>(problem[kSecondResult].data)),
       count(static_cast<int>(problem.rows.product())),
       wraps(std::max(problem.rows.size() - 1, 0)),
+      rotates(rotates_rows(problem)),
       operands{} {
   for (int d = 0; d < wraps; ++d) sizes[d] = FastDivisor(problem.rows[d]);
   for (int i = 0; i < kSlots; ++i) {

@@ -10,6 +10,11 @@
 
 namespace sumexp::plan {
 
+// Whether kernels number each row's places from its first visible one, with those before it right after the last.
+// Hidden places can then be held as -inf, and still follow a visible -inf. Ones that a mask or bias hides would break
+// that order.
+bool rotates_rows(const RowProblem& problem);
+
 // A top-k problem as its kernels take it, with fewer than 2^31 rows.
 struct TopkRows {
   // As in an Indexer, but the operands share their divisors, which keeps a kernel's argument small.
@@ -57,6 +62,7 @@ struct TopkRows {
   int count;
   int wraps;  // the dimensions of rows, but for the outermost
   unsigned slots = 0;
+  bool rotates;
   FastDivisor sizes[kMaxRank - 2];
   Operand operands[std::popcount(kSlotsRead)];
 };

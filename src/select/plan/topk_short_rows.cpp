@@ -22,7 +22,7 @@ std::optional<ShortRows> TopkPlanner::short_rows() const {
       held_.is_scored ? plan.packs : ceil_div(width_ <= kTopkPack / 2 ? row_bytes / 2 : row_bytes, kPacketBytes));
   plan.has_flat_results = shape_.size() <= 1 && result_.strides[0] == k_ && (k_ == 1 || result_.axis_stride == 1);
 
-  plan.is_aligned = !held_.is_scored && x_.axis_stride == 1 &&
+  plan.is_aligned = !held_.is_scored && !rotates_ && x_.axis_stride == 1 &&
                     reinterpret_cast<std::uintptr_t>(x_.data) % kPacketBytes == 0 &&
                     std::ranges::all_of(x_.strides, [&](int64_t stride) { return stride * bytes % kPacketBytes == 0; });
 
