@@ -55,7 +55,6 @@ __global__ void __launch_bounds__(plan::kMostTopkThreads, sizeof(T) == 4 ? 2 : 1
   const auto [row_number, block] = arguments.blocks_a_row.divide(static_cast<int>(blockIdx.x));
   const plan::TopkRows& rows = arguments.rows.topk.rows;
   const ScoredRow<T> row(arguments.rows, row_number);  // whatever came before the fold has ended
-  const T sink = row.places.sink_of(row.topk, row_number);
   await_previous_kernel();
   const LongKey<T>* const selected =
       arguments.sorted.keys != nullptr ? arguments.sorted[row_number] : RowSelector<T>(row).select();
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(plan::kMostTopkThreads, sizeof(T) == 4 ? 2 : 1
     const std::int64_t offset = rows.offset_of(row_number, kResult) + i * rows[kResult].axis_stride;
     rows.indices[offset] = row.places.index_of(rows, selected[i].index());
     store_floating(rows[kResult].data, rows[kResult].dtype, offset,
-                   row.places.value_of(row.topk, selected[i], state, sink));
+                   row.places.value_of(row.topk, selected[i], state, row_number));
   }
 }
 

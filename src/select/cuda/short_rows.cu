@@ -20,8 +20,7 @@ class ShortRow {
         rows_(rows),
         row_(row),
         places_(rows.header(row)),
-        list_(rows.list(row)),
-        sink_(rows.sink(row)) {}
+        list_(rows.list(row)) {}
 
   __device__ __forceinline__ void select() const {
     if (plan_.picks_packs) list_best_packs();
@@ -63,7 +62,8 @@ class ShortRow {
   }
 
   __device__ __forceinline__ void keep_value(int position, const Key& key, const TopkState<T>& state) const {
-    rows_.values(row_)[position] = convert<typename Holding::Held>(places_.value_of(topk_, key, state, sink_));
+    rows_.values(row_)[position] =
+        convert<typename Holding::Held>(places_.value_of(topk_, key, state, rows_.first() + row_));
   }
 
   // Calls `body` with the numbers in a pack, or only in its first half if that has `count` of them.
@@ -182,7 +182,6 @@ class ShortRow {
   int row_;
   const typename StagedRows<Holding>::Row& places_;
   Key* list_;
-  T sink_;
 };
 
 template <class Holding, class T = typename Holding::T>

@@ -39,7 +39,7 @@ class StagedRows {
         count_(min(plan_.rows, topk_.rows.count - first_)) {}
 
   [[nodiscard]] __device__ int count() const { return count_; }
-  [[nodiscard]] __device__ T sink(int row) const { return Row::sink_of(topk_, first_ + min(row, count_ - 1)); }
+  [[nodiscard]] __device__ int first() const { return first_; }
   [[nodiscard]] __device__ Row& header(int row) const { return shared_at<Header>(0)[row].places; }
   [[nodiscard]] __device__ __forceinline__ Pack pack_at(int row, int number) const {
     Pack pack;

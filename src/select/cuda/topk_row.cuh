@@ -57,25 +57,23 @@ struct TopkRow {
   // Reads what earlier kernels may have written.
   __device__ __forceinline__ static TopkRow at(const TopkArguments<T>& arguments, int row) {
     const plan::TopkRows& rows = arguments.rows;
-    const Values values{rows, row};
-    const ops::RowExtent extent = ops::read_extent(values, arguments.settings);
-    TopkRow result{{rows.address_of(row, kScores)},
-                   static_cast<Bound>(extent.begin),
-                   static_cast<Bound>(extent.end),
-                   ops::read_inputs(values, extent, arguments.settings, arguments.constants).scaling};
-    if (rows.rotates) {
-      result.starts[0] += extent.begin * rows[kScores].axis_stride << rows[kScores].size_bits;
-      result.end -= result.begin;
+    TopkRow result{
+        {rows.address_of(row, kScores)}, 0, static_cast<Bound>(arguments.settings.length), arguments.constants.scaling};
+    // One test spares most calls all of this.
+    if ((rows.slots & (1U << kTemperature | 1U << kLengths | 1U << kQuery)) != 0) [[unlikely]] {
+      const Values values{rows, row};
+      const ops::RowExtent extent = ops::read_extent(values, arguments.settings);
+      const std::int64_t shift = rows.rotates ? extent.begin : 0;
+      result.starts[0] += shift * rows[kScores].axis_stride << rows[kScores].size_bits;
+      result.begin = static_cast<Bound>(extent.begin);
+      result.end = static_cast<Bound>(extent.end - shift);
+      result.scaling = ops::read_inputs(values, extent, arguments.settings, arguments.constants).scaling;
     }
     if constexpr (Holding::kScored) {
       if (rows.has(kBias)) result.starts[1] = rows.address_of(row, kBias);
       if (rows.has(kMask)) result.starts[2] = rows.address_of(row, kMask);
     }
     return result;
-  }
-
-  __device__ __forceinline__ static T sink_of(const TopkArguments<T>& arguments, int row) {
-    return arguments.rows.has(kSink) ? Values{arguments.rows, row}.template load<T>(kSink) : arguments.constants.sink;
   }
 
   // Reads the first `count` of N places 2^`step_bits` apart, less any before `begin`. With kDense, x has an axis stride
@@ -118,17 +116,25 @@ struct TopkRow {
 
   // The index in the whole row of a place as the kernels number it.
   [[nodiscard]] __device__ __forceinline__ Index index_of(const plan::TopkRows& rows, Index place) const {
-    if (!rows.rotates) return place;
+    if (!rows.rotates) [[likely]]
+      return place;
     return place < end ? place + begin : place - end < begin ? place - end : place;
   }
 
-  // The result for a selected place.
+  // The result for a selected place. The sink is read only here, since a register held for it would cost occupancy.
   template <class Key>
   __device__ __forceinline__ T value_of(const TopkArguments<T>& arguments, const Key& key, const TopkState<T>& state,
-                                        T sink) const {
+                                        int row) const {
     ops::Place<T> place = key.place();
     ops::hide(place, static_cast<Index>(key.index()) >= end);
-    return ops::topk_value(place, state, {scaling, sink}, arguments.constants, arguments.rows.selection);
+    const plan::TopkRows& rows = arguments.rows;
+    const auto with = [&](T sink) {
+      return ops::topk_value(place, state, {scaling, sink}, arguments.constants, rows.selection);
+    };
+    if (!rows.has_sink) [[likely]]
+      return with(static_cast<T>(-ops::kInfinity));
+    return with(rows.has(kSink) ? Values{rows, min(row, rows.count - 1)}.template load<T>(kSink)
+                                : arguments.constants.sink);
   }
 
   std::int64_t starts[Holding::kScored ? 3 : 1];  // the addresses of x, the bias and the mask

@@ -17,6 +17,7 @@ TopkRows::TopkRows(const RowProblem& problem, const Selection& selection)
       count(static_cast<int>(problem.rows.product())),
       wraps(std::max(problem.rows.size() - 1, 0)),
       rotates(rotates_rows(problem)),
+      has_sink(problem[kSink] || problem.settings.sink != -std::numeric_limits<double>::infinity()),
       operands{} {
   for (int d = 0; d < wraps; ++d) sizes[d] = FastDivisor(problem.rows[d]);
   for (int i = 0; i < kSlots; ++i) {

@@ -63,6 +63,7 @@ struct TopkRows {
   int wraps;  // the dimensions of rows, but for the outermost
   unsigned slots = 0;
   bool rotates;
+  bool has_sink;
   FastDivisor sizes[kMaxRank - 2];
   Operand operands[std::popcount(kSlotsRead)];
 };
