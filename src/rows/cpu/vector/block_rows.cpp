@@ -98,7 +98,9 @@ template <class T>
 [[gnu::flatten]] void BlockRows<T>::read_rows(int count) {
   // Copies, which the stores cannot alias.
   const auto read = [&, settings = problem_.settings, constants = constants_, inputs = tile_.inputs,
-                     extents = extents_](auto reader) {
+                     extents = extents_]<unsigned kSlotsRead>(RowReader<kSlotsRead> reader) {
+    constexpr int kUnusedField =
+        (kSlotsRead >> kSink & 1U) != 0 ? -1 : int{offsetof(ops::RowInputs<T>, sink) / sizeof(T)};
 #pragma GCC unroll 8
     for (int index = kTemperature; index <= kSecondUpstream; ++index) {
       const auto slot = static_cast<Slot>(index);
@@ -107,7 +109,9 @@ template <class T>
     for (; reader.row < count; ++reader.row) {
       const ops::RowExtent extent = extents[reader.row] = ops::read_extent(reader, settings);
       scatter_fields<T>(ops::read_inputs(reader, extent, settings, constants),
-                        [&](int field, T value) SUMEXP_INLINE_LAMBDA { inputs.line(field)[reader.row] = value; });
+                        [&](int field, T value) SUMEXP_INLINE_LAMBDA {
+                          if (field != kUnusedField) inputs.line(field)[reader.row] = value;
+                        });
     }
   };
   // A loss over a few classes spends much of its time here.
@@ -122,11 +126,20 @@ Plane<const T> BlockRows<T>::clip_to_piece(std::int64_t piece) {
   const int rows = tile_.rows;
   ops::Range any = extents_[0].among(first, places);  // covers what some row sees
   int fewest = any.end - any.begin;
-  if (rows_differ_) {
+  if (problem_[kTarget]) {
+    // A loss's row is whole or ignored. With few classes, this loop is a good part of its time.
+    for (int row = 0; row < rows; ++row) {
+      const int end = extents_[row].ignored ? 0 : places;
+      const auto target = static_cast<std::uint64_t>(extents_[row].target - first);
+      targets_[row] = static_cast<T>(target < static_cast<std::uint64_t>(end) ? static_cast<int>(target) : -1);
+      visible_[row] = {0, end};
+      fewest = std::min(fewest, end);
+      any.end = std::max(any.end, end);
+    }
+  } else if (rows_differ_) {
     for (int row = 0; row < rows; ++row) {
       const ops::Range visible = visible_[row] = extents_[row].among(first, places);
-      const auto target = static_cast<std::uint64_t>(extents_[row].target - first);
-      targets_[row] = static_cast<T>(target < static_cast<std::uint64_t>(visible.end) ? static_cast<int>(target) : -1);
+      targets_[row] = -1;
       any = {std::min(any.begin, visible.begin), std::max(any.end, visible.end)};
       fewest = std::min(fewest, visible.end - visible.begin);
     }

@@ -43,13 +43,15 @@ SUMEXP_INLINE void emit_band(const Band<Rows, kStrips, Span>& band, const Tile<T
   } else {
     for_each_single(band, 0, emit_batch);
   }
+  const auto fill = [&](int first, int count) SUMEXP_INLINE_LAMBDA {
+    for_each_vector<T>(count, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
+      band[0].write(ops::constant<V>(Op::kHiddenValue), first + index, span);
+    });
+  };
   if (Rows::kAlong && band[0].visible() < tile.places) {
-    const int begin = band[0].begin();
-    for (const ops::Range hidden : {ops::Range{-begin, 0}, ops::Range{band[0].visible(), tile.places - begin}}) {
-      for_each_vector<T>(hidden.end - hidden.begin, [&](int index, auto span) SUMEXP_INLINE_LAMBDA {
-        band[0].write(ops::constant<V>(Op::kHiddenValue), hidden.begin + index, span);
-      });
-    }
+    if (band[0].begin() > 0) [[unlikely]]
+      fill(-band[0].begin(), band[0].begin());
+    fill(band[0].visible(), tile.places - band[0].begin() - band[0].visible());
   }
   ahead.end_strip<Rows::kAlong>();
 }
