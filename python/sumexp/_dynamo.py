@@ -12,6 +12,9 @@ from sumexp._core import run
 def call_in_graph(name: str, out: Any, *arguments: Any) -> Any:
     """Dynamo keeps this whole. The next stage runs it on fake tensors, and so records the operator."""
     try:
+        sides = [side for x in arguments if isinstance(x, tuple | list) for side in x]
+        if any(isinstance(side, torch.Tensor) for side in sides) and private.refuses_scalar_reads():
+            raise TypeError(f"{name}: a compiled graph cannot read a window or a shape from arrays")
         return run(name, arguments, out)
     except (TypeError, ValueError, IndexError) as error:
         if not private.is_tracing():

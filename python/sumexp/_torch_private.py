@@ -25,6 +25,7 @@ is_jit_tracing = _C._is_tracing
 is_legacy_batched = _C._functorch.is_legacy_batchedtensor
 implicit_softmax_dim = torch.nn.functional._get_softmax_dim  # type: ignore[attr-defined]
 legacy_reduction = torch.nn._reduction.legacy_get_string
+unwrap_if_dead = _C._functorch.unwrap_if_dead
 without_innermost_function_mode: Any = torch.overrides._pop_mode_temporarily
 
 # For the binding.
@@ -103,6 +104,11 @@ def made_up(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
 def is_tracing() -> bool:
     """Whether a compiler is running this code on fake tensors."""
     return torch._guards.TracingContext.try_get() is not None
+
+
+def refuses_scalar_reads() -> bool:
+    """Whether the graph that is being traced cannot take a number out of a tensor. With `fullgraph=True` it can."""
+    return is_tracing() and not torch._guards.TracingContext.get().fake_mode.shape_env.allow_scalar_outputs  # type: ignore[union-attr]
 
 
 def as_graph_break(error: Exception) -> Exception:

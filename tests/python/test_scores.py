@@ -118,6 +118,41 @@ def test_a_hidden_target(device):
         assert_close(torch.func.jacfwd(call)(x[:1]), torch.func.jacrev(call)(x[:1]))
 
 
+@pytest.mark.parametrize("target", [[[0.2, 0.3, 0.5]], [2]])
+def test_every_mode_agrees_where_a_target_is_hidden(device, target):
+    x = leaf(1, 3, device=device).detach()
+    loss = functools.partial(sx.cross_entropy, target=torch.tensor(target, device=device), mask=[1, 1, 0])
+    assert_close(torch.vmap(loss)(x[None])[0], loss(x))
+    expected = torch.autograd.functional.hessian(lambda x: x[:, :2].logsumexp(1).sum(), x)
+    expected *= 1 if target == [2] else 0.5
+    assert_close([torch.autograd.functional.hessian(loss, x), torch.func.hessian(loss)(x)], [expected] * 2)
+
+
+def test_a_compiled_window_takes_numpys_integers(device):
+    x, call = torch.randn(4, 4, device=device), lambda x, left: sx.softmax(x, window=(left, 0))
+    assert_close(torch.compile(call, backend="aot_eager")(x, np.int64(1)), call(x, 1))
+
+
+def test_a_sink_learns_on_meta_tensors_and_under_compiled_autograd(device):
+    x, sink = leaf(2, 3, device="meta"), leaf(2, device="meta")
+    assert torch.autograd.grad(sx.softmax(x, sink=sink).sum(), sink)[0].shape == (2,)
+    x, sink = leaf(2, 3, device=device), leaf(2, device=device)
+    loss = sx.logsumexp(x, sink=sink).sum() + sx.softmax(x, sink=sink)[:, 0].sum()
+    expected = torch.autograd.grad(loss, (x, sink), retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close((x.grad, sink.grad), expected)
+
+
+def test_a_batch_of_pullbacks_with_one_gradient(device):
+    x, temperature = torch.randn(3, 4, 6, device=device), torch.rand(3, 4, device=device) + 0.5
+
+    def pulled(function):
+        return torch.vmap(lambda *inputs: torch.func.vjp(function, *inputs)[1](x[0]))(x, temperature)
+
+    assert_close(pulled(lambda x, t: sx.softmax(x, temperature=t)), pulled(lambda x, t: (x / t[:, None]).softmax(-1)))
+
+
 def test_the_divergence_caps_both_sides(device):
     p, q = leaf(5, 40, device=device), leaf(5, 40, device=device)
     expected = sx.kl_divergence(3 * (p / 3).tanh(), 3 * (q / 3).tanh(), temperature=0.5)

@@ -28,6 +28,7 @@ def is_plain(grad: Tensor) -> bool:
         and not torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
         and private.has_storage(grad)
+        and not grad.is_meta
         and not is_transforming()
     )
 
@@ -93,12 +94,16 @@ def _without_unused_nan(operation: Operation, a: Arguments, grads: Sequence[Tens
             return formulas.kept((is_used != 0) | ((x < math.inf) & formulas.has_weight(x, dims)), x)
         return x
 
-    return operation.arguments(map(mended, a, operation.parameters.values()))
+    return operation.arguments([*map(mended, a, operation.parameters.values())])
 
 
 def composed_gradients(
     operation: Operation, a: Arguments, grads: Sequence[Tensor], names: Sequence[str]
 ) -> dict[str, Tensor]:
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd would trace the inner backward pass as zeros
+        untraced: dict[str, Tensor] = torch.compiler.disable(composed_gradients)(operation, a, grads, names)
+        return untraced
+
     def floating_results(inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return tuple(r for r in as_tuple(operation.composed(a._replace(**inputs))) if r.is_floating_point())
 
@@ -161,6 +166,7 @@ def transformed(operation: Operation, operator: Callable[..., Any]) -> Callable[
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         a, results, needed = restore(ctx, operation)
+        a = operation.arguments(private.unwrap_if_dead(x) if isinstance(x, Tensor) else x for x in a)  # as after vjp
         return completed(operation, a, grads, needed, operation.gradients(a, results, grads, needed))
 
     function = _function(

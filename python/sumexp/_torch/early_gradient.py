@@ -137,6 +137,7 @@ def _hessian_times(direction: Tensor, gradient: Tensor, row_losses: Tensor, scal
     pulls = losses.reduced(a, weights, targets, dims[0]) * inverse * (1 if scale is None else scale)
     pulls = formulas.kept(targets.counted, pulls)
     mass = formulas.row_sum(pulls, dims)
+    pulls = formulas.kept(formulas.visible(wide, a, dims), pulls)  # a hidden target has mass, but no place
     spread = wide + pulls
 
     # At the main target that sum cancels, so the value there is found another way.

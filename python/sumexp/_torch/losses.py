@@ -19,7 +19,7 @@ class Targets(NamedTuple):
 def targets_of(a: Arguments, like: Tensor, dim: int) -> Targets:
     """As probabilities in the dtype of `like`, which has the logits' shape."""
     if a.target.is_floating_point():
-        return Targets(a.target.to(like.dtype), None)
+        return Targets(formulas.kept(formulas.visible(like, a, [dim]), a.target.to(like.dtype)), None)
     indices = a.target.long().unsqueeze(dim)
     counted = indices != a.ignore_index
     shares = ((formulas.positions(like, dim) == indices) & counted).to(like.dtype)

@@ -67,6 +67,8 @@ def dispatch(name: str, arguments: tuple[Any, ...], out: Any, run: Callable[...,
     if out is None:
         return result
     check_out(operation, a, out)
+    if is_distributed(out) != is_distributed(result):
+        raise TypeError(f"{name}: out is a {type(out).__name__}, but the result is a {type(result).__name__}")
     return out.copy_(result)
 
 

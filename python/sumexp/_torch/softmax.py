@@ -36,8 +36,9 @@ def _scores(a: Arguments, sign: int = 1) -> tuple[formulas.Scores, list[int], Te
 def _log_probabilities(scores: formulas.Scores, dims: Sequence[int], keep: Tensor | None, sink: Any) -> Tensor:
     if sink is None:
         return formulas.log_probabilities(scores.relative, dims, keep)
-    keep = scores.relative.new_ones((), dtype=torch.bool) if keep is None else keep
-    _, share = formulas.with_sink(formulas.logsumexp(scores, dims), sink, dims)
+    total, share = formulas.with_sink(formulas.logsumexp(scores, dims), sink, dims)
+    if keep is None:  # a row with nothing to sum, not even its sink, is then NaN
+        keep, share = total.new_ones((), dtype=torch.bool), formulas.kept(total != -math.inf, share, math.nan)
     return formulas.kept(keep, formulas.log_probabilities(scores.relative, dims, keep) + share, -math.inf)
 
 
