@@ -19,11 +19,14 @@ def sets_needed(input_bytes: float) -> int:
 
 
 def release_cached_memory() -> None:
-    """As a graph capture would. Any kernel then runs 17% slower on an H100, for 2.5 ms a GB, so this waits that out."""
+    """As a graph capture would. Any kernel then runs 17% slower on an H100, for 2.5 ms a GB, so this waits that out.
+
+    That includes what the allocator has freed by itself since the last call, as it does when memory runs short.
+    """
     torch.cuda.synchronize()
-    before = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
-    time.sleep(0.004 * (before - torch.cuda.memory_reserved()) / 1e9)
+    time.sleep(0.004 * torch.cuda.memory_stats().get("reserved_bytes.all.freed", 0) / 1e9)
+    torch.cuda.reset_accumulated_memory_stats()
 
 
 def on_gpu(call: Callable[..., Any], sets: Inputs) -> float:

@@ -53,6 +53,7 @@ void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
     search.template offer_up_to_float32<plan::kMasked>();
     search.template offer<double, plan::kAnyMasks>();
   }
+  if constexpr (std::is_same_v<Op, ops::LogSumExp>) search.template offer_up_to_float32<plan::kSpans>();
   if constexpr (kIsAttention) search.template offer_up_to_float32<plan::kBiased>();
   if constexpr (std::is_same_v<Op, ops::Softmax>) search.template offer_up_to_float32<plan::kMasked | plan::kBiased>();
   if constexpr (kIsForward) {
