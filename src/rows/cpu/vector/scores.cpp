@@ -3,13 +3,16 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
-// Returns whether it hid any place.
-template <class T, bool kAlong, bool kTransforms, int kPeaks>
+// Returns whether it hid any place. `kOnly` is kBias or kMask where that alone applies to keys, which spares the loop
+// its branches.
+template <class T, bool kAlong, bool kTransforms, int kPeaks, Slot kOnly = kScores>
 bool score_lines(const Tile<T> tile, const Scoring<T> scoring) {
   using V = Vector<T>;
   const ops::Constants<V> constants = in_all_lanes(*tile.constants);
   Lookahead ahead = scoring.ahead;
-  const ops::ScoreSteps steps{kTransforms, bool(scoring.bias), bool(scoring.mask)};
+  constexpr bool kIsKnown = kOnly != kScores;
+  const ops::ScoreSteps steps{kTransforms, kIsKnown ? kOnly == kBias : bool(scoring.bias),
+                              kIsKnown ? kOnly == kMask : bool(scoring.mask)};
   V kept(T{1});
   for (int line = 0; line < (kAlong ? tile.rows : tile.places); ++line) {
     auto scaling = load_fields<ops::Scaling<V>, true>(tile.inputs, kAlong ? line : 0);
@@ -18,12 +21,12 @@ bool score_lines(const Tile<T> tile, const Scoring<T> scoring) {
       const int index = range.begin + offset;
       const auto get = [&](Plane<const T> plane) SUMEXP_INLINE_LAMBDA { return load(plane.line(line) + index, span); };
       const auto put = [&](V value, Plane<T> plane) SUMEXP_INLINE_LAMBDA {
-        if (plane) store(value, plane.line(line) + index, span);
+        if (kIsKnown || plane) store(value, plane.line(line) + index, span);
       };
       if constexpr (!kAlong) scaling.gain = load_fields<ops::Scaling<V>, false>(tile.inputs, index).gain;
       ops::Place<V> places[1];
       ops::Place<V>& place = places[0];
-      if (tile.keys) place.key = get(tile.keys);
+      if (kIsKnown || tile.keys) place.key = get(tile.keys);
       if constexpr (kPeaks == 2) place.first = get(tile.first);
       ops::score<kPeaks>(places, steps, scaling, constants, [&](auto slot, auto take) SUMEXP_INLINE_LAMBDA {
         if constexpr (slot == kBias) take(place, get(scoring.bias));
@@ -55,8 +58,11 @@ void apply_scores(Tile<T>& tile, const Scoring<T>& scoring, bool along) {
     return along ? (scoring.transforms ? score_lines<T, true, true, kPeaks> : score_lines<T, true, false, kPeaks>)
                  : (scoring.transforms ? score_lines<T, false, true, kPeaks> : score_lines<T, false, false, kPeaks>);
   };
-  const bool hides =
-      (scoring.first ? score_with.template operator()<2>() : score_with.template operator()<1>())(tile, scoring);
+  auto score = scoring.first ? score_with.template operator()<2>() : score_with.template operator()<1>();
+  if (along && tile.keys && !scoring.first && !scoring.transforms && bool(scoring.bias) != bool(scoring.mask)) {
+    score = scoring.bias ? score_lines<T, true, false, 1, kBias> : score_lines<T, true, false, 1, kMask>;
+  }
+  const bool hides = score(tile, scoring);
   tile.keys = scoring.keys;
   if (scoring.first) tile.first = scoring.first;
   tile.keep = hides ? scoring.keep : Plane<T>{};
