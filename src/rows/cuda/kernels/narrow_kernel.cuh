@@ -38,8 +38,10 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
                          });
 #pragma unroll
     for (int i = 0; i < N; ++i) {
+      // NOLINTBEGIN(misc-redundant-expression): `count` is a constant only in some variants
       ops::hide<Op::kPeaks>(places[i],
                             Variant::may_have(kLengths) ? (visible & 1U << i) == 0 : i >= kSure && i >= count);
+      // NOLINTEND(misc-redundant-expression)
       places[i].is_target = i == target;
     }
     ops::State<Op, T> state;
