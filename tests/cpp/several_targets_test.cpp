@@ -55,16 +55,7 @@ TEST_P(SeveralTargetsProperty, MatchesTheReference) {
     LogprobOptions options{rows.axis, rows.options.temperature, rows.options.softcap, targets.ignore_index,
                            scenario.note("return_entropy", scenario.chance(0.6))};
     RandomShards shards(scenario, rows);
-    const auto through = [&](auto function) {
-      return [&, function](int slice, const Shard& shard, const Context& context) {
-        options.shard = shard;
-        options.mask = shards.mask(slice);
-        return function(shards.slice_of(*rows.x, slice), *targets.array, options, context);
-      };
-    };
-    shards.exchange(through(token_logprobs_state), through(merge_token_logprobs_states));
-    options.shard = shards.shard();
-    options.mask = shards.mask();
+    shards.exchange_logprobs(*targets.array, options);
 
     const DType accumulator = rows.rule.accumulator;
     const View logits = shards.slice_of(*rows.x);

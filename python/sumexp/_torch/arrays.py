@@ -9,13 +9,9 @@ from torch import Tensor
 from sumexp._call import call
 from sumexp._table import TABLE, Role
 from sumexp._torch.inference import placed, result_dtype
-from sumexp._torch.operation import OPERATIONS, Arguments, Operation
+from sumexp._torch.operation import OPERATIONS, Arguments, Operation, as_integers
 
 Shape = Sequence[int]
-
-
-def _as_shape(shape: int | Shape) -> tuple[int, ...]:
-    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
 
 
 def _run(name: str, *arguments: Any) -> Any:
@@ -24,7 +20,7 @@ def _run(name: str, *arguments: Any) -> Any:
 
 def expand(x: Tensor, shape: int | Shape, ignored: int) -> Tensor:
     """broadcast_to, as a view that PyTorch tracks."""
-    shape, own = _as_shape(shape), tuple(x.shape)
+    shape, own = as_integers(shape), tuple(x.shape)
     if not 0 <= ignored <= min(len(own), len(shape)):
         raise ValueError(f"broadcast_to: cannot ignore the last {ignored} dimensions of {own} and {shape}")
     try:
@@ -65,7 +61,7 @@ class AsType(Copy):
 
 class SumTo(Copy):
     def composed(self, a: Arguments) -> Any:
-        return a.x.sum_to_size(_as_shape(a.shape)).clone()
+        return a.x.sum_to_size(as_integers(a.shape)).clone()
 
 
 def multiply_or_zero(a: Any, b: Any) -> Any:

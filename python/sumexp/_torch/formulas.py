@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sumexp._torch.operation import Arguments
+from sumexp._torch.operation import Arguments, as_integers
 
 Dims = Sequence[int]
 
 
 def reduced_dims(axis: Any, rank: int) -> list[int]:
     """Checked axes, counted from the front. A 0-d tensor is one row over no axis."""
-    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = range(rank) if axis is None else as_integers(axis)
     return [each % rank for each in axes if rank > 0]
 
 

@@ -11,7 +11,7 @@ from sumexp import _core
 from sumexp import _torch_private as private
 from sumexp._inputs import dtype_name
 from sumexp._table import Description
-from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation
+from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation, as_integers
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WITH_CHECKED_VALUES = ("target", "temperature", "normalizer")
@@ -59,17 +59,13 @@ def _follow(a: Arguments, dtype: torch.dtype, dimensions: Sequence[tuple[int, An
     for d, size, model in dimensions:
         if not isinstance(size, int):
             sizes = getattr(a, size[0])
-            size = sizes.shape[size[1]] if isinstance(sizes, Tensor) else _as_sequence(sizes)[size[1]]
+            size = sizes.shape[size[1]] if isinstance(sizes, Tensor) else as_integers(sizes)[size[1]]
         shape[d], strides[d], stride = size, stride, stride * torch.sym_max(size, 1)
         if model is not None and not (isinstance(size, int) and size <= 1):
             outer = getattr(a, model[0]).stride(model[1])
             _guard(outer < inner)
             inner = outer
     return placed(a).new_empty_strided(shape, strides, dtype=dtype)
-
-
-def _as_sequence(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, Sequence) else [value]
 
 
 def _guard(condition: Any) -> None:

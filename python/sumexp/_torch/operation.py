@@ -162,6 +162,11 @@ def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
+def as_integers(value: Any) -> tuple[Any, ...]:
+    """An axis or a shape, which may be one integer or several."""
+    return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
 def _as_option(value: Any, role: Role) -> Any:
     """What it cannot convert it leaves, for the operation's check to name."""
     if role is Role.DTYPE:

@@ -32,6 +32,19 @@ void RandomShards::exchange(const StateCall& own, const StateCall& merge) {
   if (scenario_.note("merged beforehand", scenario_.chance(0.3))) stack(1, merge);
 }
 
+void RandomShards::exchange_logprobs(const View& target, LogprobOptions& options) {
+  const auto through = [&](auto function) {
+    return [&, function](int slice, const Shard& own, const Context& context) {
+      options.shard = own;
+      options.mask = mask(slice);
+      return function(slice_of(*rows_.x, slice), target, options, context);
+    };
+  };
+  exchange(through(token_logprobs_state), through(merge_token_logprobs_states));
+  options.shard = shard();
+  options.mask = mask();
+}
+
 std::optional<Shard> RandomShards::shard() const {
   if (cuts_.size() == 2) return {};
   return Shard{cuts_[chosen_], rows_.width(), states_};

@@ -13,6 +13,8 @@ class RandomShards {
 
   // Has each slice's state taken by `own`, stacks them, and sometimes has `merge` join them.
   void exchange(const StateCall& own, const StateCall& merge);
+  // The same for token_logprobs. It leaves `options` with the chosen slice's shard and mask.
+  void exchange_logprobs(const View& target, LogprobOptions& options);
 
   // The slice that the test goes on with.
   [[nodiscard]] std::optional<Shard> shard() const;
