@@ -102,16 +102,18 @@ SUMEXP_INLINE void weigh(Place<V>& place, const State<Op, V>& state, const Scali
   }
 }
 
-// Keeps the target's key in the last sum. States of parts without the target hold 0 there.
+// The sum that keeps the target's key, right after the total's two. States of parts without the target hold 0 there.
+inline constexpr int kPickedSum = 2;
+
 template <class Op, class V>
 SUMEXP_INLINE void pick(State<Op, V>& state, V key) {
-  state.sums()[Op::kSums - 1] = key;
+  state.sums()[kPickedSum] = key;
 }
 
 // How far the picked key lies below the peak. A bad target makes it NaN, even where every place is hidden.
 template <class Op, class V>
 SUMEXP_INLINE V picked_gap(const State<Op, V>& state, const Scaling<V>& scaling) {
-  return fma(scaling.gain, constant<V>(0), state.sums()[Op::kSums - 1] - state.peaks()[0]);
+  return fma(scaling.gain, constant<V>(0), state.sums()[kPickedSum] - state.peaks()[0]);
 }
 
 template <class Op, class Row, class V>

@@ -34,7 +34,7 @@ struct CrossEntropyOp : LogTotalOp<> {
 
 // One class a row, without smoothing.
 struct CrossEntropy : CrossEntropyOp {
-  static constexpr int kSums = SplitTotal::kSums + 1;
+  static constexpr int kSums = kPickedSum + 1;
   static constexpr bool kPicks = true;
 
   template <class V>

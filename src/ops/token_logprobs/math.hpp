@@ -5,10 +5,12 @@
 
 namespace sumexp::ops {
 
-// The target's log-probability and the row's entropy. Emits the gradient through both.
+// The target's log-probability and the row's entropy. Emits the gradient through both. Its state starts with
+// CrossEntropy's.
 struct TokenEntropy : RowOpDefaults {
-  static constexpr int kMoment = SplitTotal::kSums;  // the sum of weight * gap
-  static constexpr int kSums = kMoment + 2;
+  static constexpr int kMoment = kPickedSum + 1;     // the sum of weight * gap
+  static constexpr int kSecondMoment = kMoment + 1;  // of weight * gap^2, for the gradient of a temperature
+  static constexpr int kSums = kSecondMoment + 1;
   static constexpr int kResults = 2;
   static constexpr bool kHasTarget = true;
   static constexpr bool kPicks = true;
@@ -30,13 +32,18 @@ struct TokenEntropy : RowOpDefaults {
   template <class V>
   SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, const Constants<V>& /*constants*/) {
     SplitTotal::fold(sums, place);
-    sums[kMoment] = fma(place.weight[0], finite(place.gap[0]), sums[kMoment]);
+    const V gap = finite(place.gap[0]);
+    sums[kMoment] = fma(place.weight[0], gap, sums[kMoment]);
+    sums[kSecondMoment] = fma(place.weight[0] * gap, gap, sums[kSecondMoment]);
   }
 
   template <class V>
   SUMEXP_INLINE static void rebase(V* sums, const Drop<V>* drops) {
     const Drop<V>& drop = drops[0];
-    sums[kMoment] = fma(SplitTotal::total(sums), drop.weight * finite(drop.gap), sums[kMoment] * drop.weight);
+    const V gap = finite(drop.gap);
+    const V shrunk = sums[kMoment] * drop.weight;
+    sums[kMoment] = fma(SplitTotal::total(sums), drop.weight * gap, shrunk);
+    sums[kSecondMoment] = fma(sums[kMoment] + shrunk, gap, sums[kSecondMoment] * drop.weight);
     SplitTotal::rebase(sums, drop);
   }
 

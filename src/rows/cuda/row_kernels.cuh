@@ -60,7 +60,9 @@ void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
     search.template offer<Float16, plan::kSpans, float>();
     search.template offer<BFloat16, plan::kSpans, float>();
   }
-  if constexpr (std::derived_from<Op, ops::EmittingOp>) {
+  // A linear head has logits in float32, and their gradient in a half.
+  constexpr bool kServesHead = Op::kHasTarget && !std::is_same_v<Op, ops::MaskedSoftCrossEntropy>;
+  if constexpr (std::derived_from<Op, ops::EmittingOp> || kServesHead) {
     search.template offer<float, plan::kSpans, Float16>();
     search.template offer<float, plan::kSpans, BFloat16>();
   }

@@ -137,7 +137,7 @@ void fold(const Tile<T>& shared_tile, Plane<T> states) {
       const auto target = static_cast<int>(tile.target[row]);
       if (target < 0) continue;
       const T key = Rows::kAlong ? tile.keys.line(row)[target] : tile.keys.line(target)[row];
-      states.line(Op::kPeaks + Op::kSums - 1)[row] = key * tile.gains[row];
+      states.line(Op::kPeaks + ops::kPickedSum)[row] = key * tile.gains[row];
     }
   }
 }
