@@ -144,3 +144,32 @@ def fully_sharded_parameters() -> Iterator[FullyShardedParameter]:
                 yield FullyShardedParameter(
                     each.sharded_param, each.mesh_info.mesh, each.mp_policy.param_dtype, group.gradient_divide_factor
                 )
+
+
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+
+def input_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def remove_input_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """For where there is no handle, as in a copy of the module."""
+    for key, each in list(module._forward_pre_hooks.items()):
+        if each is hook:
+            module._forward_pre_hooks.pop(key, None)
+
+
+def output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Those that see the module's output or its gradient."""
+    return [*module._forward_hooks.values(), *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def expose_tensors_of(dataclass: type) -> None:
+    """Lets PyTorch's walks over nested values look inside it."""
+    torch.utils._pytree.register_dataclass(dataclass)
+
+
+def fake_tensor_mode() -> Any:
+    """A context in which every new tensor has a shape and no values."""
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)

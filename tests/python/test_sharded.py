@@ -11,7 +11,9 @@ import pytest
     [
         *(("sharded_rank.py", "cpu", ranks) for ranks in (2, 3)),
         *(("mesh_rank.py", "cpu", ranks) for ranks in (2, 4)),
+        ("transformers_rank.py", "cpu", 2),
         *(pytest.param(program, "cuda", 1, marks=pytest.mark.gpu) for program in ("sharded_rank.py", "mesh_rank.py")),
+        pytest.param("transformers_rank.py", "cuda", 1, marks=pytest.mark.gpu),
     ],
 )
 def test_ranks_match_the_unsharded_result(program, kind, ranks, tmp_path):
