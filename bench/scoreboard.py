@@ -26,7 +26,7 @@ LIVE_PEERS = ("eager", "compile", "tuned", "cudnn", "onnx")
 PEERS = (*LIVE_PEERS, "xla", "liger")  # the last two come only from --recorded
 RELATIVE_ERROR = {torch.float64: 1e-12, torch.float32: 3e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 NO_CANCELLATION = ("softmax", "log_softmax", "topk_softmax", "contiguous")
-LOSSES = ("cross_entropy", "token_logprobs", "kl_divergence")
+LOSSES = ("cross_entropy", "token_logprobs", "kl_divergence", "distillation_loss")
 TAKE_OUT = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
 Row = dict[str, Any]
 

@@ -32,6 +32,9 @@ class Case:
     k: int = 0
     scale: float = 1.0  # multiplies the loss before its backward pass
     names_scale: bool = False  # tells sumexp that, as `grad_scale`
+    beta: float = 0.0
+    backward: bool = False  # a distillation loss takes its gradient too
+    kept: float = 1.0  # the share of its rows that count
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,8 @@ def build(case: Case, device: str) -> Workload:
             return Workload(
                 lambda: (logits(), logits()), divergence, lambda sx, p, q: sx.kl_divergence(p, q, axis), passes(2)
             )
+        case "distillation_loss":
+            return _distillation(case, logits)
         case "topk_softmax":
             return Workload(
                 lambda: (logits(),),
@@ -152,6 +157,36 @@ def build(case: Case, device: str) -> Workload:
                 lambda t: t[0].nbytes + t[1].nbytes + torch.matmul(*t).nbytes,
             )
     raise ValueError(f"{case.name}: unknown op {case.op!r}")
+
+
+def _distillation(case: Case, logits: Callable[[], torch.Tensor]) -> Workload:
+    """Rows that are not kept need not be read, but their gradient is written."""
+
+    def inputs() -> Tensors:
+        x = logits()
+        keep = torch.rand(x.select(case.axis, 0).shape, device=x.device) < case.kept
+        return (x, logits()) if case.kept == 1 else (x, logits(), keep)
+
+    def divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
+        return (log_p.exp() * (log_p - log_q)).sum(case.axis)
+
+    def peer(x: torch.Tensor, teacher: torch.Tensor, keep: torch.Tensor | None = None) -> torch.Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        log_q, log_p = (torch.log_softmax(each, case.axis, dtype=wide) for each in (x, teacher))
+        if case.beta in (0, 1):
+            losses = divergence(log_q, log_p) if case.beta else divergence(log_p, log_q)
+        else:
+            log_m = torch.logaddexp(log_p + math.log(case.beta), log_q + math.log(1 - case.beta))
+            losses = case.beta * divergence(log_p, log_m) + (1 - case.beta) * divergence(log_q, log_m)
+        return losses.mean() if keep is None else (losses * keep).sum() / keep.sum()
+
+    return Workload(
+        inputs,
+        peer,
+        lambda sx, x, teacher, keep=None: sx.distillation_loss(x, teacher, case.axis, beta=case.beta, keep=keep),
+        lambda t: (2 * case.kept + case.backward) * t[0].nbytes,
+        differentiate=case.backward,
+    )
 
 
 def _masked(case: Case, logits: Callable[[], torch.Tensor], device: str) -> Workload:

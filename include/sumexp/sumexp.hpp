@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sumexp/cpu.hpp"
+#include "sumexp/distillation.hpp"
 #include "sumexp/elementwise.hpp"
 #include "sumexp/error.hpp"
 #include "sumexp/gpu.hpp"

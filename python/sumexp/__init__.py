@@ -8,6 +8,7 @@ import contextlib
 
 from sumexp import _core
 from sumexp._arrays import *  # noqa: F403
+from sumexp._distillation import *  # noqa: F403
 from sumexp._explain import *  # noqa: F403
 from sumexp._linear_head import *  # noqa: F403
 from sumexp._losses import *  # noqa: F403

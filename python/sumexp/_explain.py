@@ -1,11 +1,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from sumexp import _arrays, _core, _linear_head, _losses, _softmax
+from sumexp import _arrays, _core, _distillation, _linear_head, _losses, _softmax
 
 __all__ = ["explain"]
 
-_FUNCTIONS = {name: vars(each)[name] for each in (_softmax, _losses, _linear_head, _arrays) for name in each.__all__}
+_MODULES = _softmax, _losses, _distillation, _linear_head, _arrays
+_FUNCTIONS = {name: vars(each)[name] for each in _MODULES for name in each.__all__}
 
 
 def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -29,17 +29,21 @@ __device__ __forceinline__ float reciprocal(float value) {
   return value;
 }
 
+__device__ __forceinline__ float ln(float value) {
+  constexpr float kLn2 = 0.6931471805599453F;
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value * kLn2;
+}
+
 // Within 3 ulp. The hardware's logarithm is accurate only away from 1; near it, this is a series for 2 atanh(ratio /
 // 2).
 __device__ __forceinline__ float log1p(float value) {
-  constexpr float kLn2 = 0.6931471805599453F;
-  float far = 1 + value;
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(far));
+  const float far = ln(1 + value);
   const float ratio = value * reciprocal(fmaf(value, 0.5F, 1));
   const float square = ratio * ratio;
   const float excess = horner<float>(square, 0.2685149802283715 / 512, 0.2823661980531048 / 128,
                                      0.40007560644911205 / 32, 0.6666664033669923 / 8);
-  return fabsf(value - 0.25F) < 0.75F ? fmaf(ratio * square, excess, ratio) : far * kLn2;
+  return fabsf(value - 0.25F) < 0.75F ? fmaf(ratio * square, excess, ratio) : far;
 }
 
 }  // namespace sumexp::ops::on_gpu

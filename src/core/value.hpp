@@ -87,9 +87,28 @@ SUMEXP_INLINE T log1p(T value) {
   return std::log1p(value);
 }
 
+// Near 1, a float's error is absolute: 2e-7.
+template <std::floating_point T>
+SUMEXP_INLINE T ln(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<T, float>) return on_gpu::ln(value);
+#endif
+  return std::log(value);
+}
+
+// A vector's mask has its own.
+SUMEXP_INLINE bool all_lanes(bool condition) { return condition; }
+
 using std::abs;
 using std::fma;
 using std::tanh;
+
+// As max, but NaN always gives `floor`.
+template <class V>
+SUMEXP_INLINE V at_least(V value, V floor) {
+  if constexpr (std::floating_point<V>) return max(value, floor);
+  return select(value > floor, value, floor);
+}
 
 // a * b, where a zero `a` wins over an infinite or NaN `b`.
 template <class V>

@@ -21,6 +21,7 @@ enum class RowOp : std::uint8_t {
   masked_soft_cross_entropy,
   token_entropy,
   kl_divergence,
+  jensen_shannon,
   sum,
 };
 
@@ -47,6 +48,8 @@ enum Slot : std::uint8_t {
   kStatesIn,   // if present, these replace the fold
   kStatesOut,  // if present, the row's state goes here, and nothing is finished or emitted
 };
+// Each row's state under an operation's Prior, with the fields adjacent. No operation has both of these.
+inline constexpr Slot kPrior = kSecondUpstream;
 inline constexpr int kPlaceSlots = kOut + 1;
 inline constexpr int kSlots = kStatesOut + 1;
 template <Slot kSlot>
@@ -56,12 +59,13 @@ using SlotTag = std::integral_constant<Slot, kSlot>;
 struct RowSettings {
   bool operator==(const RowSettings&) const = default;
   // Whether x goes through more than a factor on its way to a score. Only the general kernels do that.
-  [[nodiscard]] bool transforms_x() const { return softcap != 0; }
+  [[nodiscard]] bool transforms_x() const { return softcap != 0 || first_softcap != 0; }
 
   double sign = 1;  // -1 for softmin
   double temperature = 1;
-  double softcap = 0;       // 0 for none
-  std::int64_t length = 0;  // places that a row keeps at most
+  double softcap = 0;        // 0 for none
+  double first_softcap = 0;  // the same for a second row of scores, in kFirst
+  std::int64_t length = 0;   // places that a row keeps at most
   // If windowed, query i keeps places [i + window_begin, i + window_end). An open side lies outside every row.
   std::int64_t window_begin = 0;
   std::int64_t window_end = 0;
@@ -85,7 +89,8 @@ struct RowSettings {
   // kUpstream is one scalar. If it equals kSecondUpstream, or without that unit_upstream, the call does nothing.
   bool skip_if_unit_upstream = false;
   double unit_upstream = 1;
-  bool gradient_of_first = false;  // for KL: emit the gradient in q, not in p
+  bool gradient_of_first = false;  // for a divergence: emit the gradient in q, not in p
+  double beta = 0;                 // p's share of the mixture in Jensen-Shannon
 };
 
 struct RowOperand : Buffer {

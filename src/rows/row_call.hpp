@@ -19,6 +19,12 @@ class RowCall {
   [[nodiscard]] Device device() const { return task_.device; }
   [[nodiscard]] const Dims& shape() const { return task_.problem.rows; }
   [[nodiscard]] DType accumulator() const { return task_.problem.accumulator; }
+  // The same call of another operation.
+  [[nodiscard]] RowCall as(RowOp op) const {
+    RowCall call = *this;
+    call.task_.problem.op = op;
+    return call;
+  }
   // Makes the accumulator float64 if float32 cannot hold values of this dtype, unless it has been fixed.
   void widen_for(DType dtype) {
     if (!is_accumulator_fixed_) task_.problem.accumulator = accumulator_for(accumulator(), dtype);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/cross_entropy/math.hpp"
+#include "ops/distillation/math.hpp"
 #include "ops/kl_divergence/math.hpp"
 #include "ops/logsumexp/math.hpp"
 #include "ops/softmax/backward_math.hpp"
@@ -24,12 +25,13 @@ SUMEXP_INLINE decltype(auto) visit(RowOp op, Visitor&& visitor) {
     case RowOp::masked_soft_cross_entropy: return visitor(MaskedSoftCrossEntropy{});
     case RowOp::token_entropy: return visitor(TokenEntropy{});
     case RowOp::kl_divergence: return visitor(KlDivergence{});
+    case RowOp::jensen_shannon: return visitor(JensenShannon{});
     default: return visitor(Sum{});
   }
 }
 
 SUMEXP_INLINE int state_fields(RowOp op) {
-  return visit(op, []<class Op>(Op) { return Op::kPeaks + Op::kSums; });
+  return visit(op, []<class Op>(Op) { return State<Op, float>::kFields; });
 }
 
 // The operand for `count` states of each of a problem's rows, row after row.

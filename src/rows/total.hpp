@@ -47,9 +47,6 @@ struct SplitTotal {
   }
 };
 
-// A vector's mask has its own.
-SUMEXP_INLINE bool all_lanes(bool condition) { return condition; }
-
 // What operations need of a row's total, once any sink has joined it. They pay only for the fields they
 // use.
 template <class V>

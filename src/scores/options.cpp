@@ -103,6 +103,11 @@ void read_mask(RowCall& call, const std::optional<View>& mask) {
   call.read_places(kMask, call.converted(*mask, DType::boolean), "mask");
 }
 
+double checked_softcap(const std::optional<double>& softcap, const char* name) {
+  if (softcap) check_positive(*softcap, name);
+  return softcap.value_or(0);
+}
+
 void read_scaling(RowCall& call, const Numbers& temperature, const std::optional<double>& softcap) {
   if (const View* array = temperature.array()) {
     if (array->dtype() == DType::float64) call.widen_for(DType::float64);
@@ -112,10 +117,7 @@ void read_scaling(RowCall& call, const Numbers& temperature, const std::optional
     check_positive(temperature.number(), "temperature");
     call.settings().temperature = temperature.number();
   }
-  if (softcap) {
-    check_positive(*softcap, "softcap");
-    call.settings().softcap = *softcap;
-  }
+  call.settings().softcap = checked_softcap(softcap, "softcap");
 }
 
 void read_scores(RowCall& call, const SoftmaxOptions& options) {

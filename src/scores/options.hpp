@@ -16,6 +16,8 @@ void list_scaling(const table::Visitor& each, Options& options) {
 }
 void list_scores(const table::Visitor& each, SoftmaxOptions& options);
 
+// The setting for a cap: 0 for none.
+double checked_softcap(const std::optional<double>& softcap, const char* name);
 void read_mask(RowCall& call, const std::optional<View>& mask);
 void read_scaling(RowCall& call, const Numbers& temperature, const std::optional<double>& softcap);
 void read_scores(RowCall& call, const SoftmaxOptions& options);

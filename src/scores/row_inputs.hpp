@@ -33,15 +33,26 @@ SUMEXP_INLINE Scaling<V> scaling_for(T temperature, T sign, bool has_bias) {
           constant<V>(scale * static_cast<T>(kLog2E))};
 }
 
+template <class V>
+struct Cap {
+  V limit;
+  V inverse;  // 0 if there is no cap
+};
+
+template <class V>
+SUMEXP_INLINE Cap<V> cap_at(double softcap) {
+  const double limit = min(max(softcap, kTiny<V>), 1 / kTiny<V>);
+  return {constant<V>(limit), constant<V>(softcap == 0 ? 0 : 1 / limit)};
+}
+
 // RowSettings in the accumulator's precision, worked out once a call.
 template <class V>
 struct Constants {
   Scaling<V> scaling;  // unless each row has a temperature
   V sign;
-  V softcap;
-  V inverse_softcap;
-  V sink;         // unless each row has one
-  V empty_value;  // 0 or NaN: the probabilities of a row with nothing to sum
+  Cap<V> caps[2];  // of kScores and kFirst
+  V sink;          // unless each row has one
+  V empty_value;   // 0 or NaN: the probabilities of a row with nothing to sum
   V target_share;
   V smoothing_share;  // of each class
   V classes;
@@ -49,16 +60,15 @@ struct Constants {
   V result_sign;
   V factor;
   V gradient_of_first;  // 1 or 0
+  V shares[2];          // of p and q in a mixture; positive
 };
 
 template <class V>
 SUMEXP_INLINE Constants<V> constants_for(const RowProblem& problem) {
   const RowSettings& settings = problem.settings;
-  const double softcap = min(max(settings.softcap, kTiny<V>), 1 / kTiny<V>);
   return {scaling_for<V>(settings.temperature, settings.sign, settings.biased),
           constant<V>(settings.sign),
-          constant<V>(softcap),
-          constant<V>(1 / softcap),
+          {cap_at<V>(settings.softcap), cap_at<V>(settings.first_softcap)},
           constant<V>(settings.sink),
           constant<V>(settings.empty_is_zero ? 0 : kNaN),
           constant<V>(1 - settings.label_smoothing),
@@ -67,7 +77,8 @@ SUMEXP_INLINE Constants<V> constants_for(const RowProblem& problem) {
           constant<V>(settings.z_loss),
           constant<V>(settings.result_sign),
           constant<V>(settings.factor),
-          constant<V>(settings.gradient_of_first ? 1 : 0)};
+          constant<V>(settings.gradient_of_first ? 1 : 0),
+          {constant<V>(max(settings.beta, kTiny<V>)), constant<V>(1 - settings.beta)}};
 }
 
 // What an operation knows of a row before it reads any place.

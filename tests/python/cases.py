@@ -61,6 +61,7 @@ def _builders(device, dtype):
         f, y = getattr(sumexp, f"{name}_backward"), getattr(sumexp, name)(x)
         cases[f"{name}_backward"] = (lambda g, y, x, f=f: f(g, y, softcap=3.0, x=x), normal(2, 3, 5), y, x)
     cross_entropy, topk = sumexp.cross_entropy, sumexp.topk_softmax
+    distill, teacher = sumexp.distillation_loss, 2 * x.cos()
     return cases | {
         "logsumexp-keepdims": (lambda x: sumexp.logsumexp(x, 1, keepdims=True), x),
         "topk": (lambda x: topk(x, 2)[0], x),
@@ -97,6 +98,17 @@ def _builders(device, dtype):
         "token_logprobs-entropy": (
             lambda x, t: torch.stack(sumexp.token_logprobs(x, target, temperature=t, softcap=3.0, return_entropy=True)),
             *(x, positive(2, 1)),
+        ),
+        "distillation_loss": (lambda x: distill(x, teacher), x),
+        "distillation_loss-reversed": (
+            lambda x, n: distill(x, teacher, beta=1, teacher_softcap=2.0, keep=target >= 0, normalizer=n),
+            *(x, positive()),
+        ),
+        "distillation_loss-mixed": (
+            lambda x, t: distill(
+                x.mT, teacher.mT, 1, beta=0.3, temperature=t, softcap=3.0, keep=target >= 0, reduction="none"
+            ),
+            *(x, positive(2, 3)),
         ),
         "kl_divergence": (
             lambda p, q, t: sumexp.kl_divergence(p, q, 1, temperature=t),

@@ -159,6 +159,30 @@ def check_dtensor(mesh, name, options):
         torch.testing.assert_close(whole(values_and_gradients(result, mine)), (values, gradients[1:]))
 
 
+def check_distillation(cut, group):
+    """`cut` gives this rank's part of a tensor, and `group` goes with it."""
+    logits, teacher = leaf(torch.randn(3, CLASSES, 20).double()), torch.randn(3, CLASSES, 20).double()
+    keep = torch.rand(3, 20) < 0.7
+    teacher[:, 5], teacher.mT[~keep] = -torch.inf, torch.nan
+    for options in (
+        {"keep": keep, "temperature": 2.0},
+        {"keep": keep, "beta": 0.3, "reduction": "none", "softcap": 3.0},
+        {"keep": keep, "beta": 0.9, "normalizer": 7},
+        {"beta": 1, "teacher_softcap": 2.0},
+    ):
+        given = teacher if "keep" in options else teacher.nan_to_num()
+        (value,), (gradient,) = values_and_gradients(sx.distillation_loss(logits, given, 1, **options), logits)
+        mine = leaf(cut(logits.detach()))
+        (found,), (own,) = values_and_gradients(sx.distillation_loss(mine, cut(given), 1, group=group, **options), mine)
+        expected = cut(gradient)
+        if group is None:
+            found, own, expected = found.full_tensor(), own.full_tensor(), gradient
+        torch.testing.assert_close((found, own), (value, expected))
+    if RANKS > 1:
+        with pytest.raises(ValueError, match="must have the same keep"):
+            sx.distillation_loss(cut(teacher), cut(teacher), 1, keep=keep.roll(RANK), group=group)
+
+
 def main():
     backend, patience = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(seconds=120)
     dist.init_process_group(backend, f"file://{sys.argv[4]}", patience, world_size=RANKS, rank=RANK)
@@ -172,11 +196,14 @@ def main():
         check_against_pytorch(own)
         check_masks_and_several_targets(own)
         check_two_passes_in_bfloat16(own)
+        check_distillation(lambda x, own=own: x[:, own], dist.group.WORLD)
     torch.set_default_device("cpu")
     mesh = init_device_mesh(DEVICE, (RANKS,))
     torch.set_default_device(DEVICE)
     for loss in LOSSES[::2]:
         check_dtensor(mesh, *loss)
+    for placement in (Shard(1), Shard(2)):
+        check_distillation(lambda x, placement=placement: distribute_tensor(x, mesh, [placement]), None)
     dist.barrier()  # no rank closes its connections while another still uses them
     dist.destroy_process_group()
 

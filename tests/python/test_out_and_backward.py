@@ -19,6 +19,8 @@ ONE_RESULT = {
     "token_logprobs_backward": lambda x, t, **out: sx.token_logprobs_backward(1.0, x, t, entropy_grad=0.5, **out),
     "kl_divergence": lambda x, t, **out: sx.kl_divergence(x, x.flip(0), **out),
     "kl_divergence_backward": lambda x, t, **out: sx.kl_divergence_backward(1.0, x, x.flip(0), "q", **out),
+    "distillation_loss": lambda x, t, **out: sx.distillation_loss(x, x.flip(0), keep=t > 0, **out),
+    "distillation_loss_backward": lambda x, t, **out: sx.distillation_loss_backward(2, x, x.flip(0), beta=0.5, **out),
     "linear_cross_entropy": lambda x, t, **out: sx.linear_cross_entropy(x, x[0], t, **out),
     "linear_cross_entropy-rows": lambda x, t, **out: sx.linear_cross_entropy(x, x[0], t, reduction="none", **out),
     "linear_token_logprobs": lambda x, t, **out: sx.linear_token_logprobs(x, x[0], t, **out),
@@ -105,6 +107,11 @@ def test_the_backward_functions_give_autograds_gradients(device):
         x,
     )
     check(sx.kl_divergence, lambda *given: tuple(sx.kl_divergence_backward(*given, side) for side in "pq"), x, q)
+    check(
+        lambda x: sx.distillation_loss(x, q.detach(), beta=0.25, **scaled),
+        lambda g, x: sx.distillation_loss_backward(g, x, plain(q.detach()), beta=0.25, **scaled),
+        x,
+    )
     check(sx.matmul, sx.matmul_backward, bias, weight)
     check(
         lambda x, w, b: sx.linear_cross_entropy(x, w, target, bias=b, **scaled),

@@ -20,20 +20,31 @@ def gather(tensor: Tensor, group: Any) -> Tensor:
     return stacked.view(ranks, *tensor.shape)
 
 
+def _labels(a: Any) -> tuple[str, Tensor, int]:
+    """What says which rows count: its name in errors, its values, and the value of a row that does not."""
+    if "target" in a._fields:
+        return "targets", a.target, a.ignore_index
+    if a.keep is not None:
+        return "keep", a.keep != 0, 0
+    rows, axis = (a.hidden, -1) if "hidden" in a._fields else (a.logits, a.axis)
+    return "keep", rows.new_ones(rows.movedim(axis, 0).shape[1:], dtype=torch.bool), 0
+
+
 def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
     """Raises on every rank or on none. Returns each rank's `classes`, which travel with the sizes."""
-    hidden, has_indices = getattr(a, "hidden", None), not a.target.is_floating_point()
-    rows = math.prod(size for d, size in enumerate(a.target.shape) if has_indices or d != a.axis % a.target.dim())
-    own = torch.tensor([classes, rows], device=a.target.device)
+    label_name, labels, ignored = _labels(a)
+    hidden, has_indices = getattr(a, "hidden", None), not labels.is_floating_point()
+    rows = math.prod(size for d, size in enumerate(labels.shape) if has_indices or d != a.axis % labels.dim())
+    own = torch.tensor([classes, rows], device=labels.device)
     sizes, row_counts = gather(own, group).T.tolist()
     if len(set(row_counts)) > 1:
         raise ValueError(f"{name}: the ranks that share a vocabulary must have the same rows, but have {row_counts}")
     if not has_indices or len(sizes) == 1:
         return list(sizes)
-    targets = gather(a.target.long(), group)
-    differences = {"targets": (targets != targets[0]).any()}
+    all_labels = gather(labels.long(), group)
+    differences = {label_name: (all_labels != all_labels[0]).any()}
     if hidden is not None:
-        counted = a.target != a.ignore_index
+        counted = labels != ignored
         counted = counted.any(-1) if counted.dim() == hidden.dim() else counted
         if hidden.shape[:-1] == counted.shape:  # else the operation says what is wrong
             differences["hidden states"] = _hidden_states_differ(hidden.detach(), counted, group)

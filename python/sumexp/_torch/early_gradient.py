@@ -33,7 +33,7 @@ def runs_once(ctx: Any, tensor: Tensor) -> bool:
     return bool(capture_of(tensor) == ctx.capture)
 
 
-def _is_worth_writing(a: Arguments) -> bool:
+def is_worth_writing(a: Arguments) -> bool:
     """Checkpointing and offloading, which set hooks, are there to keep less."""
     is_learned = isinstance(a.logits, Tensor) and a.logits.requires_grad
     return is_learned and a.reduction != "none" and not private.has_saved_tensor_hooks()
@@ -45,7 +45,7 @@ def replaces_logits(a: Arguments) -> bool:
     A float16 gradient underflows before it is scaled. A cap and a z-loss hide the probabilities in it.
     """
     return (
-        _is_worth_writing(a)
+        is_worth_writing(a)
         and a.logits.dtype != torch.float16
         and a.softcap is None
         and a.z_loss == 0
@@ -58,7 +58,7 @@ def record(a: Arguments, grad_scale: Any) -> Tensor | None:
     loss: Tensor | None = None
     if replaces_logits(a):
         loss = _hold_gradient(a.logits, a, _harmless(grad_scale, a.logits))[0]
-    elif grad_scale is not None and _is_worth_writing(a):
+    elif grad_scale is not None and is_worth_writing(a):
         loss = _hold_both(*a, _on_device(grad_scale, a.logits))
     return loss
 

@@ -64,7 +64,7 @@ def visible(x: Tensor, a: Arguments, dims: Dims) -> Tensor | None:
     keeps = []
     if getattr(a, "bias", None) is not None:
         keeps.append(a.bias != -math.inf)
-    if a.mask is not None:
+    if getattr(a, "mask", None) is not None:
         keeps.append(a.mask != 0)
     if getattr(a, "lengths", None) is not None:
         keeps.append(positions(x, dims[0]) < per_row(a.lengths, dims))

@@ -40,14 +40,17 @@ def smoothed(a: Arguments, targets: Targets, dim: int) -> Tensor:
     return formulas.kept(targets.counted, shares * class_weights(a, shares, dim))
 
 
+def divided_by_normalizer(values: Tensor, normalizer: Any) -> Tensor:
+    divisor = (normalizer + values.new_zeros(())).to(values.dtype).reshape(())
+    return torch.div(values, divisor.masked_fill((divisor == 0) & (values == 0), 1))
+
+
 def reduced(a: Arguments, values: Tensor, targets: Targets, dim: int) -> Tensor:
     """Divided as a sum over rows is for the loss."""
     if a.reduction == "sum":
         return values
-    divisor: Tensor
     if a.normalizer is not None:
-        divisor = (a.normalizer + values.new_zeros(())).to(values.dtype).reshape(())
-        return torch.div(values, divisor.masked_fill((divisor == 0) & (values == 0), 1))
+        return divided_by_normalizer(values, a.normalizer)
     if targets.counted is None:
         divisor = values.new_full((), math.prod(size for d, size in enumerate(targets.shares.shape) if d != dim))
     else:
@@ -104,13 +107,18 @@ class TokenLogprobs(Operation):
         return logp, formulas.kept(row_counted, entropy).squeeze(dims).to(dtype)
 
 
+def divergence(p: Tensor, q: Tensor, dims: formulas.Dims) -> Tensor:
+    """KL(p || q) from log-probabilities, with the axis kept."""
+    is_impossible = (q == -math.inf) & (p > -math.inf)  # even where p's probability underflows
+    total = formulas.row_sum(formulas.times_log(p.exp(), p - q) + torch.where(is_impossible, math.inf, 0), dims)
+    return torch.where(total < 0, total - total.detach(), total)
+
+
 class Divergence(Operation):
     def composed(self, a: Arguments) -> Tensor:
         dims, dtype = reduced_dims(a.axis, a.p_logits.dim()), accumulator(a.p_logits, a.q_logits)
         p, q = (_scores(a, logits, dims, dtype)[1] for logits in (a.p_logits, a.q_logits))
-        is_impossible = (q == -math.inf) & (p > -math.inf)  # even where p's probability underflows
-        total = formulas.row_sum(formulas.times_log(p.exp(), p - q) + torch.where(is_impossible, math.inf, 0), dims)
-        return torch.where(total < 0, total - total.detach(), total).squeeze(dims).to(dtype)
+        return divergence(p, q, dims).squeeze(dims).to(dtype)
 
 
 CROSS_ENTROPY, LOGPROBS = CrossEntropy("cross_entropy"), TokenLogprobs("token_logprobs")

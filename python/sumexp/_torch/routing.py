@@ -10,7 +10,7 @@ from sumexp import _torch_private as private
 from sumexp._call import is_distributed
 from sumexp._core import TensorWithoutMemory, is_transforming
 from sumexp._table import TABLE
-from sumexp._torch import arrays, autograd, early_gradient, library, linear_head, losses, softmax  # noqa: F401
+from sumexp._torch import arrays, autograd, distillation, early_gradient, library, linear_head, losses, softmax  # noqa: F401
 from sumexp._torch.backward import BackwardOf
 from sumexp._torch.inference import check, check_out
 from sumexp._torch.operation import OPERATIONS, PLAIN_TYPES, Arguments, Operation

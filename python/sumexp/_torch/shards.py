@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from sumexp import _core
 from sumexp._torch import autograd, routing
 from sumexp._torch.batches import check_batches, gather
+from sumexp._torch.distillation import DISTILLATION
 from sumexp._torch.formulas import reduced_dims
 from sumexp._torch.fully_sharded import gather_parameters
 from sumexp._torch.inference import check
 from sumexp._torch.linear_head import OPERANDS, LinearLoss
 from sumexp._torch.meshes import local_part, mesh_of
-from sumexp._torch.operation import Arguments, Operation, as_tuple
+from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation, as_tuple
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class _ShardedLoss(torch.autograd.Function):
         ctx.operation, ctx.vocabulary = operation, vocabulary
         if isinstance(operation, LinearLoss):
             result = operation.forward(ctx, a, needed, vocabulary)
+        elif operation is DISTILLATION:
+            ctx.shard = {"state": _core.execute("distillation_loss_state", a, None, {"shard": vocabulary})[0]}
+            result, _ = _core.execute(operation.name, a, None, ctx.shard)
         else:
             place = vocabulary.first, vocabulary.size
             state, _ = _core.execute(f"{operation.name}_state", a, None, {"shard": (*place, None)})
@@ -73,6 +77,8 @@ def _class_dims(operation: Operation, a: Arguments) -> dict[str, int]:
     if len(dims) != 1 or (type(a.axis) is int and a.axis not in (dims[0], dims[0] - a.logits.dim())):
         check(operation, a)  # which names the fault
     found = {"logits": dims[0]}
+    if operation is DISTILLATION:
+        return found | {"teacher_logits": dims[0]}
     if isinstance(a.target, Tensor) and a.target.is_floating_point():
         found["target"] = dims[0]
     if isinstance(a.mask, Tensor) and (dim := dims[0] - a.logits.dim() + a.mask.dim()) >= 0 and a.mask.shape[dim] != 1:
@@ -100,7 +106,7 @@ def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh:
         return local_part(value, mesh, wanted)
 
     own = operation.arguments(map(local, operation.parameters, a))
-    if not isinstance(a.target, DTensor) or not isinstance(getattr(a, "hidden", a.target), DTensor):
+    if any(type(getattr(a, name, None)) in PLAIN_TYPES for name in ("target", "keep", "hidden")):
         for group in mesh.get_all_groups():  # nothing says that a plain tensor is replicated
             check_batches(operation.name, group, own)
     if along is None:

@@ -29,6 +29,7 @@ struct Divergence {
     call.read_places(kScores, p, "p_logits");
     call.read_places(kFirst, q, "q_logits");
     read_scaling(call, options.temperature, options.softcap);
+    call.settings().first_softcap = call.settings().softcap;
     read_mask(call, options.mask);
     return call;
   }

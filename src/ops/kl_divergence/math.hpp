@@ -1,51 +1,108 @@
 #pragma once
 
+#include "ops/kl_divergence/remainders.hpp"
 #include "rows/total.hpp"
 
 namespace sumexp::ops {
 
 // kScores has p's logits and kFirst has q's. Emits the gradient in one of them.
+//
+// With u and v for a place's weights in p and q, and d = log(u / v), KL is sum(u d) / sum(u) + log(sum(v) / sum(u)).
+// Where p is close to q those two cancel. There it is taken from sum(v - u + u d), whose terms are of second order in d
+// and never negative.
 struct KlDivergence : RowOpDefaults {
   static constexpr int kPeaks = 2;
-  // The sums are a SplitTotal of p's weights, one of q's, and the sum of p's weight * (p's gap - q's gap).
-  static constexpr int kOfQ = SplitTotal::kSums;
-  static constexpr int kCross = 2 * SplitTotal::kSums;
-  static constexpr int kSums = kCross + 1;
+  static constexpr int kOfP = 0;        // u
+  static constexpr int kOfQ = 1;        // v
+  static constexpr int kCross = 2;      // u d, with d in keys; +inf or NaN if q is 0 where p is not
+  static constexpr int kExcess = 3;     // v - u
+  static constexpr int kRemainder = 4;  // v - u + u d
+  static constexpr int kSums = 5;
+  static constexpr int kRoughSums = 3;
   static constexpr int kOperands = 1;
   static constexpr int kResults = 1;
+  static constexpr bool kSkipsRows = true;
+  static constexpr bool kHasTwoGradients = true;
 
   template <class V>
   struct Row {
     V results[kResults];
-    V p_factor;
+    // It turns a place's lead in scores into log(p / q); for the gradient in p, its lead in keys into that less KL.
+    V offset;
+    V p_factor;  // 0 if the gradient is
     V q_factor;
-    V cross_factor;
-    V at_both_peaks;  // the whole gradient there, where p and q would cancel
-    V upstream;       // 0 if p has nothing to sum
   };
 
-  // weight * (p_gap - q_gap). It is 0 where p is, and otherwise +inf where q is 0, even if the weight underflowed.
   template <class V>
-  SUMEXP_INLINE static V cross_of(V weight, V p_gap, V q_gap) {
-    const V difference = p_gap - q_gap;
-    const V product = select(difference == constant<V>(kInfinity), difference, weight * difference);
-    return select(p_gap == constant<V>(-kInfinity), constant<V>(0), product);
+  struct Totals {
+    V p_inverse;
+    V q_inverse;
+    V excess;  // of q's total over p's, as a share of p's
+    Logarithm<V> log_ratio;
+  };
+
+  // Finite where p is 0, so that such a place adds nothing.
+  template <class V>
+  SUMEXP_INLINE static V bounded(V lead) {
+    return at_least(lead, constant<V>(-kHighest<V> / 2));
   }
 
   template <class V>
   SUMEXP_INLINE static void fold(V* sums, const Place<V>& place, const Constants<V>& /*constants*/) {
-    SplitTotal::fold(sums, place);
-    SplitTotal::fold(sums + kOfQ, place, 1);
-    sums[kCross] = sums[kCross] + cross_of(place.weight[0], place.gap[0], place.gap[1]);
+    const V lead = bounded(place.lead);
+    const V log_ratio = lead * place.scale;
+    const V cross = place.weight[0] * lead;
+    const V linear = cross * place.scale;
+    const V bend = log_ratio * exp_curvature(log_ratio);
+    const V excess = select(is_slight(log_ratio), fma(linear, bend, -linear), place.weight[1] - place.weight[0]);
+    sums[kOfP] = sums[kOfP] + place.weight[0];
+    sums[kOfQ] = sums[kOfQ] + place.weight[1];
+    sums[kExcess] = sums[kExcess] + excess;
+    sums[kCross] = sums[kCross] + cross;
+    sums[kRemainder] = sums[kRemainder] + select(is_slight(log_ratio), linear * bend, excess + linear);
   }
 
   template <class V>
-  SUMEXP_INLINE static void rebase(V* sums, const Drop<V>* drops) {
-    SplitTotal::rebase(sums, drops[0]);
-    SplitTotal::rebase(sums + kOfQ, drops[1]);
-    const V shrunk =
-        sums[kCross] * drops[0].weight + times_or_zero(SplitTotal::total(sums), drops[0].gap - drops[1].gap);
-    sums[kCross] = select(sums[kCross] == constant<V>(kInfinity), sums[kCross], shrunk);
+  SUMEXP_INLINE static void fold_roughly(V* sums, const Place<V>& place) {
+    sums[kOfP] = sums[kOfP] + place.weight[0];
+    sums[kOfQ] = sums[kOfQ] + place.weight[1];
+    sums[kCross] = fma(place.weight[0], bounded(place.gap[0] - place.gap[1]), sums[kCross]);
+  }
+
+  // Rough sums err by a rounding of their part's weight. A row's KL is at least each part's own times that weight, so
+  // they will do for a part whose own KL is not small.
+  template <class V>
+  SUMEXP_INLINE static Mask<V> complete(V* sums, const Scaling<V>& scaling) {
+    constexpr double kLeastDivergence = 1.0 / 16;
+    sums[kExcess] = sums[kOfQ] - sums[kOfP];
+    sums[kRemainder] = fma(sums[kCross], scaling.scale, sums[kExcess]);
+    const V power =
+        fma(sums[kCross] * reciprocal(sums[kOfP]), scaling.scale_log2, constant<V>(-kLeastDivergence * kLog2E));
+    const V raised = sums[kOfQ] * exp2(power);
+    return sums[kOfP] == constant<V>(0) || (raised >= sums[kOfP] && raised < constant<V>(kInfinity));
+  }
+
+  template <class V>
+  SUMEXP_INLINE static void rebase(V* sums, const Place<V>& old) {
+    const V shift = old.lead * old.scale;
+    const V curved = shift * shift * exp_curvature(shift);
+    const V decay = (curved - shift) * old.weight[0];
+    const V of_p = sums[kOfP] * old.weight[0];
+    const V remainder = fma(of_p, curved, fma(sums[kExcess], decay, sums[kRemainder] * old.weight[0]));
+    const V excess = fma(sums[kOfP], decay, sums[kExcess] * old.weight[1]);
+    sums[kOfP] = of_p;
+    sums[kOfQ] = sums[kOfQ] * old.weight[1];
+    sums[kCross] = fma(sums[kCross], old.weight[0], times_or_zero(of_p, old.lead));
+    sums[kExcess] = select(is_slight(shift), excess, sums[kOfQ] - of_p);
+    sums[kRemainder] = select(is_slight(shift), remainder, fma(sums[kCross], old.scale, sums[kExcess]));
+  }
+
+  template <class V>
+  SUMEXP_INLINE static Totals<V> totals_of(const State<KlDivergence, V>& state, const Constants<V>& constants) {
+    const V* sums = state.sums();
+    const V p_inverse = inverse_total(sums[kOfP], constants);
+    const V excess = sums[kExcess] * p_inverse;
+    return {p_inverse, inverse_total(sums[kOfQ], constants), excess, logarithm_of(sums[kOfQ] * p_inverse, excess)};
   }
 
   template <class V>
@@ -53,30 +110,43 @@ struct KlDivergence : RowOpDefaults {
                                      const Constants<V>& constants) {
     const V* sums = state.sums();
     const V zero = constant<V>(0);
-    const V p_inverse = inverse_total(SplitTotal::total(sums), constants);
-    const V q_inverse = inverse_total(SplitTotal::total(sums + kOfQ), constants);
-    const V mean = sums[kCross] * p_inverse * inputs.scaling.scale;
-    // log(q's total / p's), from whichever ratio is above 1, where log1p loses nothing.
-    const V excess = (sums[kOfQ] - sums[0]) + (sums[kOfQ + 1] - sums[1]);
-    const V log_ratio = log1p(abs(excess) * select(excess < zero, q_inverse, p_inverse));
-    const V divergence = mean + select(excess < zero, -log_ratio, log_ratio) + q_inverse * zero;
-    const V factor = inputs.upstream * inputs.scaling.slope();
+    const V infinity = constant<V>(kInfinity);
+    const V scale = inputs.scaling.scale;
+    const auto [p_inverse, q_inverse, excess, log_ratio] = totals_of(state, constants);
+    const Mask<V> is_finite = sums[kCross] < infinity;
+    const V mean = select(is_finite, sums[kCross] * p_inverse, infinity);
+    const V divergence = select(is_slight_excess(excess), fma(sums[kRemainder], p_inverse, -log_ratio.remainder),
+                                fma(mean, scale, log_ratio.value));
+    const V result = select(is_finite, select(divergence < zero, zero, divergence), infinity);
+
+    const V slope = select(p_inverse == zero, zero, inputs.scaling.slope());
     const Mask<V> of_q = constants.gradient_of_first == constant<V>(1);
-    return {{select(divergence < zero, zero, divergence)},
-            -select(of_q, constant<V>(1), mean) * p_inverse * factor,
-            select(of_q, q_inverse * factor, zero),
-            select(of_q, zero, inputs.scaling.scale * p_inverse * factor),
-            -select(of_q, excess * q_inverse, mean) * p_inverse * factor,
-            select(p_inverse == zero, zero, inputs.upstream)};
+    const V poison = (p_inverse + q_inverse) * zero;
+    const V p_slope = fma(select(of_q, slope, slope * scale), p_inverse, poison);
+    return {{result + poison},
+            select(of_q, log_ratio.value, -mean),
+            times_or_zero(inputs.upstream, select(slope == zero, zero, p_slope)),
+            inputs.upstream * slope * q_inverse};
+  }
+
+  // q - p, times the row's factor, which `p` already has. A half needs only two terms of the series.
+  template <class V>
+  SUMEXP_INLINE static V excess_of_q(V p, const Row<V>& row, const Place<V>& place) {
+    const V log_ratio = fma(place.lead, place.scale, row.offset);
+    const V difference = fma(place.weight[1], row.q_factor, -p);
+    if (!place.emits_half) return select(is_slight(log_ratio), p * slight_decay(log_ratio), difference);
+    const V decay = log_ratio * fma(log_ratio, constant<V>(0.5), constant<V>(-1));
+    return select(abs(log_ratio) < constant<V>(0.025), p * decay, difference);
   }
 
   template <class V>
-  SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& /*constants*/) {
-    const V cross = times_or_zero(row.cross_factor, cross_of(place.weight[0], place.gap[0], place.gap[1]));
+  SUMEXP_INLINE static V emit(const Row<V>& row, const Place<V>& place, const Constants<V>& constants) {
     const V zero = constant<V>(0);
-    const V gradient = select(place.gap[0] == zero && place.gap[1] == zero, row.at_both_peaks,
-                              fma(place.weight[0], row.p_factor, fma(place.weight[1], row.q_factor, cross)));
-    return select(row.upstream == zero, zero, gradient * place.cap_slope);
+    const V p = place.weight[0] * row.p_factor;
+    const V gradient = all_lanes(constants.gradient_of_first == constant<V>(1))
+                           ? excess_of_q(p, row, place)
+                           : times_or_zero(p, place.lead + row.offset);
+    return select(row.p_factor == zero, zero, gradient * place.cap_slope);
   }
 };
 

@@ -27,6 +27,7 @@ struct Tiling {
   DType stored = DType::float32;  // in which kernels read kFirst and kSecond and write kOut; mostly the accumulator
 };
 
+constexpr bool is_divergence(RowOp op) { return op == RowOp::kl_divergence || op == RowOp::jensen_shannon; }
 constexpr bool is_backward(RowOp op) { return op == RowOp::softmax_backward || op == RowOp::log_softmax_backward; }
 
 // The hints are for tests. `lanes` of 1 asks for vectors across rows and more for vectors along them, `rows` gives the

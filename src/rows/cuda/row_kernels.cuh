@@ -46,7 +46,11 @@ template <class Op>
 void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
   constexpr bool kIsForward = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::LogSoftmax>;
   constexpr bool kIsAttention = std::is_same_v<Op, ops::Softmax> || std::is_same_v<Op, ops::SoftmaxBackward>;
-  if constexpr (!std::is_same_v<Op, ops::MaskedSoftCrossEntropy>) search.template offer_each_dtype<plan::kPlain>();
+  if constexpr (std::is_same_v<Op, ops::JensenShannon>) {
+    search.template offer_up_to_float32<plan::kSpans>();
+  } else if constexpr (!std::is_same_v<Op, ops::MaskedSoftCrossEntropy>) {
+    search.template offer_each_dtype<plan::kPlain>();
+  }
   if constexpr (Op::kHasMask && !Op::kIsSoftmaxFamily) search.template offer_up_to_float32<plan::kAnyMasks>();
   if constexpr (kIsForward || kIsAttention) {
     search.template offer_up_to_float32<plan::kSpans>();
@@ -61,7 +65,7 @@ void offer_lanes_kernels(KernelSearch<Op, plan::KernelKind::lanes>& search) {
     search.template offer<BFloat16, plan::kSpans, float>();
   }
   // A linear head has logits in float32, and their gradient in a half.
-  constexpr bool kServesHead = Op::kHasTarget && !std::is_same_v<Op, ops::MaskedSoftCrossEntropy>;
+  constexpr bool kServesHead = Op::kSkipsRows || (Op::kHasTarget && !std::is_same_v<Op, ops::MaskedSoftCrossEntropy>);
   if constexpr (std::derived_from<Op, ops::EmittingOp> || kServesHead) {
     search.template offer<float, plan::kSpans, Float16>();
     search.template offer<float, plan::kSpans, BFloat16>();

@@ -28,11 +28,12 @@ struct CompiledForms {
 template <class Op>
 constexpr CompiledForms compiled_forms(KernelKind kernel) {
   constexpr bool kIsSoftmax = std::is_same_v<Op, ops::Softmax>;
-  constexpr bool kAlwaysHasMask = std::is_same_v<Op, ops::MaskedSoftCrossEntropy>;
+  // These two always have a mask or a prior state, which the narrow and stream kernels do not read.
+  constexpr bool kIsNeverPlain = std::is_same_v<Op, ops::MaskedSoftCrossEntropy> || Op::kGiven > 0;
   switch (kernel) {
     case KernelKind::looping: return {std::is_same_v<Op, ops::CrossEntropy>, kPlain, kPlain};
-    case KernelKind::narrow: return {!kAlwaysHasMask, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
-    case KernelKind::stream: return {!std::derived_from<Op, ops::EmittingOp> && !kAlwaysHasMask, kPlain, kPlain};
+    case KernelKind::narrow: return {!kIsNeverPlain, kPlain, kIsSoftmax ? kAnyMasks : kPlain};
+    case KernelKind::stream: return {!std::derived_from<Op, ops::EmittingOp> && !kIsNeverPlain, kPlain, kPlain};
     default: return {true, kSpans, kSpans};
   }
 }

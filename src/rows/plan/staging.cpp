@@ -60,7 +60,8 @@ bool is_worth_scanning(const RowProblem& problem) {
 // Memory moves in sectors of 32 bytes and more, so only longer spans are worth skipping.
 bool is_worth_clipping(const RowProblem& problem, const Geometry& geometry) {
   const int run_bytes = geometry.extents[geometry.columns ? kInner : kAxis] * size_of(problem.lead().dtype);
-  const bool hides_spans = problem.has_spans() || is_worth_scanning(problem);
+  const bool skips_rows = problem[kTarget] && ops::visit(problem.op, []<class Op>(Op) { return Op::kSkipsRows; });
+  const bool hides_spans = problem.has_spans() || skips_rows || is_worth_scanning(problem);
   return hides_spans && geometry.kernel != KernelKind::narrow && run_bytes >= (geometry.columns ? 64 : kLongRun);
 }
 

@@ -12,7 +12,7 @@ RandomRows::RandomRows(Scenario& scenario, const Features& features) : scenario_
   biases_.assign(shape.product(), 0);
   hidden_.assign(shape.product(), false);
   choose_scaling();
-  if (scenario.chance(0.55)) choose_masks(features.all_scores);
+  if (features.mask && scenario.chance(0.55)) choose_masks(features.all_scores);
   Values logits = random_logits();
   if (!x->broadcasted()) spoil(logits, features);
   assign_x(logits);
@@ -231,11 +231,11 @@ void RandomRows::assign_x(const Values& new_values) {
   values = x->assigned();
 }
 
-std::vector<Score> RandomRows::scores(std::int64_t row, const Values& logits) const {
+std::vector<Score> RandomRows::scores(std::int64_t row, const Values& logits, const ScoreRule& by) const {
   std::vector<Score> scores(width());
   for (std::int64_t j = 0; j < width(); ++j) {
     const std::int64_t i = index(row, j);
-    scores[j] = rule.score(logits[i], temperatures_[row], biases_[i], hidden_[i]);
+    scores[j] = by.score(logits[i], temperatures_[row], biases_[i], hidden_[i]);
   }
   return scores;
 }

@@ -10,6 +10,7 @@ struct Features {
   bool all_scores = false;   // bias, lengths, causal, window and sink, besides the mask
   bool broken_rows = false;  // with a visible NaN or +inf, or nothing but -inf
   bool minus_infinity = true;
+  bool mask = true;
   double sign = 1;
 };
 
@@ -31,7 +32,10 @@ class RandomRows {
   Values random_logits();
   void assign_x(const Values& new_values);
   [[nodiscard]] std::vector<Score> scores(std::int64_t row) const { return scores(row, values); }
-  [[nodiscard]] std::vector<Score> scores(std::int64_t row, const Values& logits) const;
+  [[nodiscard]] std::vector<Score> scores(std::int64_t row, const Values& logits) const {
+    return scores(row, logits, rule);
+  }
+  [[nodiscard]] std::vector<Score> scores(std::int64_t row, const Values& logits, const ScoreRule& by) const;
   // With the sink as one more place, the last.
   [[nodiscard]] Distribution softmax(std::int64_t row) const;
   // Makes the accumulator wide enough for `dtype`.

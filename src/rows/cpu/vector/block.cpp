@@ -119,7 +119,7 @@ void Block<T>::load_piece(std::int64_t piece) {
   if (!scoring.keep && !scoring.transforms) return;
   if (scoring.bias || scoring.mask) scoring.ahead = next_tile_of(scoring.bias ? kBias : kMask);
   scoring.keys = plane(kScores);
-  if (problem_.op == RowOp::kl_divergence) scoring.first = plane(kFirst);
+  if (is_divergence(problem_.op)) scoring.first = plane(kFirst);
   scoring.gains = unit_gains_;
   scoring.slope = plane(kSlopePlane);
   apply_scores(tile_, scoring, tiling_.along);
@@ -175,7 +175,7 @@ void Block<T>::close_out() {
 template <class T>
 Patch Block<T>::patch_of_fields(Slot slot, std::int64_t first, int fields) const {
   const RowOperand& operand = problem_[slot];
-  const std::int64_t field_stride = slot >= kStatesIn ? 1 : operand.axis_stride;
+  const std::int64_t field_stride = slot >= kStatesIn || slot == kPrior ? 1 : operand.axis_stride;
   return {
       element(operand, this->offset(slot) + first), operand.dtype, fields, tile_.rows, field_stride, run_stride(slot)};
 }

@@ -7,6 +7,16 @@ namespace {
 // A running sum takes this many terms before it joins the one above it, in three levels.
 constexpr int kTermsPerSum = 16;
 
+template <class Op, class T>
+constexpr bool kTriesRough = Op::kRoughSums > 0 && std::is_same_v<T, float>;
+
+// A row whose rough sums were not enough has NaN as its last sum, which a full fold writes last.
+template <class Rows, class T>
+SUMEXP_INLINE auto is_waiting(const Rows& strip, Plane<T> states) {
+  const auto last = strip.template per_row<Vector<T>>(Plane<T>{states.line(Rows::State::kFields - 1), 0});
+  return last != last;  // NOLINT(misc-redundant-expression)
+}
+
 template <class Rows, int kStrips, class Span, class T>
 SUMEXP_INLINE void find_peaks(const Band<Rows, kStrips, Span>& band, Plane<T> states) {
   using V = Vector<T>;
@@ -46,10 +56,12 @@ SUMEXP_INLINE void add_sums(std::array<State, kCount>& states, const std::array<
   for (std::size_t i = 0; i < kCount; ++i) add_sums(states[i], parts[i]);
 }
 
-template <class Op, class V>
+template <bool kRough, class Op, class V>
 SUMEXP_INLINE void fold_place(ops::State<Op, V>& state, const ops::Place<V>& place,
                               const ops::Constants<V>& constants) {
-  if constexpr (Op::kPeaks > 0) {
+  if constexpr (kRough) {
+    Op::fold_roughly(state.sums(), place);
+  } else if constexpr (Op::kPeaks > 0) {
     Op::fold(state.sums(), place, constants);
   } else {
     // With no exponential to wait for, the chain through the sums sets the pace, so it has only an addition.
@@ -59,7 +71,8 @@ SUMEXP_INLINE void fold_place(ops::State<Op, V>& state, const ops::Place<V>& pla
   }
 }
 
-template <class Rows, int kStrips, class Span, class T>
+// After a rough fold, a full one writes only to the rows that wait for it.
+template <bool kRough, class Rows, int kStrips, class Span, class T>
 SUMEXP_INLINE void find_sums(const Band<Rows, kStrips, Span>& band, const Tile<T>& tile, Plane<T> states,
                              Lookaheads& ahead) {
   using V = Vector<T>;
@@ -77,7 +90,7 @@ SUMEXP_INLINE void find_sums(const Band<Rows, kStrips, Span>& band, const Tile<T
     for (int i = 0; i < kVectors; ++i) {
       const ops::Place<V> place = band[i / depth].read_weighed(index + i % depth * Rows::kStep, span, peaks[i / depth]);
       weights[i] = place.weight[0];
-      fold_place(sums[i / depth], place, constants);
+      fold_place<kRough>(sums[i / depth], place, constants);
     }
     if (kKeepsWeights<Op> && tile.weights) {
 #pragma GCC unroll 4
@@ -111,12 +124,15 @@ SUMEXP_INLINE void find_sums(const Band<Rows, kStrips, Span>& band, const Tile<T
   }
   ahead.end_strip<Rows::kAlong>();
 
+  constexpr int kSums = kRough ? Op::kRoughSums : Op::kSums;
 #pragma GCC unroll 32
-  for (int i = 0; i < kStrips * Op::kSums; ++i) {
-    const V total = totals[i / Op::kSums].sums()[i % Op::kSums];
-    T* field = states.line(Op::kPeaks + i % Op::kSums) + band[i / Op::kSums].row();
+  for (int i = 0; i < kStrips * kSums; ++i) {
+    const V total = totals[i / kSums].sums()[i % kSums];
+    T* field = states.line(State::kLevels + i % kSums) + band[i / kSums].row();
     if constexpr (Rows::kAlong) {
       *field = sum_of_lanes(total);
+    } else if constexpr (kTriesRough<Op, T> && !kRough) {
+      store(select(is_waiting(band[i / kSums], states), total, load(field)), field);
     } else {
       store(total, field);
     }
@@ -124,14 +140,33 @@ SUMEXP_INLINE void find_sums(const Band<Rows, kStrips, Span>& band, const Tile<T
 }
 
 template <class Rows, class T>
+SUMEXP_INLINE void complete_rough_sums(const Tile<T>& tile, Plane<T> states) {
+  using V = Vector<T>;
+  using State = typename Rows::State;
+  for (int row = 0; row < tile.rows; row += kLanes<T>) {
+    auto state = load_fields<State, false>(states, row);
+    const auto is_enough = Rows::Op::complete(state.sums(), load_fields<ops::Scaling<V>, false>(tile.inputs, row));
+    V& last = state.fields[State::kFields - 1];
+    last = select(is_enough, last, ops::constant<V>(ops::kNaN));
+    store_fields(state, states, row);
+  }
+  Lookaheads none;
+  for_each_band<Rows, false>(tile, [&](const auto& band) SUMEXP_INLINE_LAMBDA {
+    if (!all_lanes(!is_waiting(band[0], states))) find_sums<false>(band, tile, states, none);
+  });
+}
+
+template <class Rows, class T>
 void fold(const Tile<T>& shared_tile, Plane<T> states) {
   using Op = typename Rows::Op;
   const Tile<T> tile = shared_tile;
-  if constexpr (Op::kPeaks > 0) {
+  if constexpr (Op::kPeaks > 0 && Op::kGiven == 0) {
     for_each_band<Rows>(tile, [&](const auto& band) SUMEXP_INLINE_LAMBDA { find_peaks(band, states); });
   }
   Lookaheads ahead = tile.fold_ahead;
-  for_each_band<Rows>(tile, [&](const auto& band) SUMEXP_INLINE_LAMBDA { find_sums(band, tile, states, ahead); });
+  for_each_band<Rows>(
+      tile, [&](const auto& band) SUMEXP_INLINE_LAMBDA { find_sums<kTriesRough<Op, T>>(band, tile, states, ahead); });
+  if constexpr (kTriesRough<Op, T>) complete_rough_sums<Rows>(tile, states);
   if constexpr (Op::kPicks) {
     for (int row = 0; row < tile.rows; ++row) {
       const auto target = static_cast<int>(tile.target[row]);

@@ -5,10 +5,13 @@
 namespace sumexp::host::SUMEXP_TARGET {
 namespace {
 
-template <class T, class Fields>
-SUMEXP_INLINE void store_fields(const Fields& fields, Plane<T> plane, int row) {
-  scatter_fields<Vector<T>>(fields,
-                            [&](int i, Vector<T> value) SUMEXP_INLINE_LAMBDA { store(value, plane.line(i) + row); });
+template <class Op, class T>
+void start(const Tile<T>& tile, Plane<T> states) {
+  const ops::Constants<Vector<T>> constants = in_all_lanes(*tile.constants);
+  for (int row = 0; row < tile.rows; row += kLanes<T>) {
+    const auto prior = load_fields<ops::State<typename Op::Prior, Vector<T>>, false>(states, row);
+    store_fields(Op::start(prior, constants), states, row);
+  }
 }
 
 template <class Op, class T>
@@ -40,9 +43,19 @@ Kernels<T> kernels_for(RowOp op, const Tiling& tiling) {
   return ops::visit(op, [&]<class Op>(Op) {
     static_assert(ops::State<Op, T>::kFields <= kMostStateFields);
     static_assert(kFieldsOf<typename Op::template Row<T>, T> <= kMostRowFields);
-    return Kernels<T>{
-        ops::State<Op, T>::kFields,    kKeepsWeights<Op>, fold_kernel_for<T>(op, tiling), merge<Op, T>, finish<Op, T>,
-        emit_kernel_for<T>(op, tiling)};
+    Kernels<T> kernels{.state_fields = ops::State<Op, T>::kFields,
+                       .prior_fields = 0,
+                       .keeps_weights = kKeepsWeights<Op>,
+                       .start = nullptr,
+                       .fold = fold_kernel_for<T>(op, tiling),
+                       .merge = merge<Op, T>,
+                       .finish = finish<Op, T>,
+                       .emit = emit_kernel_for<T>(op, tiling)};
+    if constexpr (Op::kGiven > 0) {
+      kernels.prior_fields = ops::State<typename Op::Prior, T>::kFields;
+      kernels.start = start<Op, T>;
+    }
+    return kernels;
   });
 }
 

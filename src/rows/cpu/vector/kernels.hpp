@@ -21,7 +21,9 @@ using EmitKernel = void (*)(const Tile<T>& tile, Plane<const T> states, Plane<co
 template <class T>
 struct Kernels {
   int state_fields;
+  int prior_fields;  // 0 without a Prior
   bool keeps_weights;
+  void (*start)(const Tile<T>& tile, Plane<T> states);  // from the Prior's states, in place
   FoldKernel<T> fold;
   void (*merge)(const Tile<T>& tile, Plane<T> states, Plane<const T> others);
   void (*finish)(const Tile<T>& tile, Plane<const T> states, Plane<T> finished);

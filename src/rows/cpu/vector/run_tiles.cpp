@@ -27,7 +27,7 @@ class Runner : public Reducer<T> {
         this->open_out();
         this->keep_weights_in_out();
       }
-      this->kernels.fold(this->tile(), states);
+      fold_piece(states);
       if (piece_peaks_) std::copy_n(states.data, this->tile().rows, piece_peaks_.line(begin + index));
     });
   }
@@ -59,7 +59,7 @@ class Runner : public Reducer<T> {
     this->load_piece(0);
     this->open_out();
     this->fold_before_emitting(this->kernels.keeps_weights);
-    this->kernels.fold(this->tile(), this->states());
+    fold_piece(this->states());
     conclude();
     this->kernels.emit(this->tile(), this->states(), finished());
     this->close_out();
@@ -77,6 +77,14 @@ class Runner : public Reducer<T> {
 
  private:
   [[nodiscard]] Plane<T> finished() const { return this->own_fields(); }
+
+  void fold_piece(Plane<T> states) {
+    if (this->kernels.prior_fields > 0) {
+      this->load_fields(kPrior, 0, this->kernels.prior_fields, states);
+      this->kernels.start(this->tile(), states);
+    }
+    this->kernels.fold(this->tile(), states);
+  }
 
   const RowProblem& problem_;
   Plane<T> piece_peaks_;

@@ -68,18 +68,14 @@ class Strip {
   // With its gaps and weights under the peaks of `state`.
   template <bool kPlain = false, class Span>
   [[nodiscard]] SUMEXP_INLINE ops::Place<V> read_weighed(int index, Span span, State state) const {
-    if constexpr (kAlong && std::is_same_v<Span, Partial>) {
+    if constexpr (Op::kPeaks != 1 || (kAlong && std::is_same_v<Span, Partial>)) {
       ops::Place<V> place = read<kPlain>(index, span);
       ops::weigh(place, state, scaling_);
       return place;
     }
     // The gain is exact, so one instruction can apply it and subtract the peak.
     ops::Place<V> place = load_place<kPlain>(index, span);
-#pragma GCC unroll 2
-    for (int i = 0; i < Op::kPeaks; ++i) {
-      V& key = i == 0 ? place.key : place.first;
-      key = hn::MulSub(key.raw, scaling_.gain.raw, std::exchange(state.peaks()[i], V(T{0})).raw);
-    }
+    place.key = hn::MulSub(place.key.raw, scaling_.gain.raw, std::exchange(state.peaks()[0], V(T{0})).raw);
     ops::weigh(place, state, scaling_);
     return place;
   }

@@ -44,6 +44,12 @@ SUMEXP_INLINE Fields load_fields(Plane<T> plane, int row) {
       [&](int i) SUMEXP_INLINE_LAMBDA { return kOneRow ? V(plane.line(i)[row]) : load(plane.line(i) + row); });
 }
 
+template <class T, class Fields>
+SUMEXP_INLINE void store_fields(const Fields& fields, Plane<T> plane, int row) {
+  scatter_fields<Vector<T>>(fields,
+                            [&](int i, Vector<T> value) SUMEXP_INLINE_LAMBDA { store(value, plane.line(i) + row); });
+}
+
 // Some places of some rows, in the accumulator's type. A line of its planes is a row if vectors run along rows.
 // Otherwise it is a place.
 template <class T>

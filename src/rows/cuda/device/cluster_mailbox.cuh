@@ -28,6 +28,9 @@ class ClusterMailbox {
   // Then every thread calls this, to tell the other blocks that they may post.
   __device__ static void announce() { __cluster_barrier_arrive_relaxed(); }
 
+  // In place of `exchange`, if no block posts.
+  __device__ static void decline() { __cluster_barrier_wait(); }
+
   __device__ static int own_block() { return static_cast<int>(__clusterRelativeBlockRank()); }
 
   // The lanes that hold `values` share out posting them to `place` in every block. Returns when all posts are in.
@@ -48,6 +51,7 @@ class ClusterMailbox {
   // No plan for an older chip has a cluster.
   __device__ void expect(unsigned /*bytes*/, int /*turn*/) { __trap(); }
   __device__ static void announce() {}
+  __device__ static void decline() {}
   __device__ static int own_block() { return 0; }
   template <class... Arguments>
   __device__ void exchange(const Arguments&... /*arguments*/) {}

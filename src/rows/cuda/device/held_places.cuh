@@ -40,8 +40,9 @@ class HeldPlaces {
     target_turn_ = target >= 0 && (target & (map_.lanes() - 1)) == lane_ ? target >> map_.lane_bits : -1;
   }
 
-  [[nodiscard]] __device__ __forceinline__ State fold(const ops::Scaling<T>& scaling) const {
-    State state = State::empty();
+  [[nodiscard]] __device__ __forceinline__ State fold(const TileRow<Variant>& row) const {
+    const ops::Scaling<T>& scaling = row.inputs.scaling;
+    State state = row.first_state(arguments_.constants);
     for_each_pack([&](int first) {
       ops::Place<T> places[kPack];
       score(first, places, scaling);

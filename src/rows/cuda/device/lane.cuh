@@ -26,7 +26,7 @@ class Lane {
         target_(target) {}
 
   [[nodiscard]] __device__ __forceinline__ State fold() const {
-    State state = State::empty();
+    State state = row_.first_state(arguments_.constants);
     ops::Place<T> target[1];
     const bool picks = Op::kPicks && lane_ == 0 && target_ >= 0;
     if (picks) load(Singly{}, target_, target);
@@ -46,7 +46,7 @@ class Lane {
     };
     if constexpr (kMayGroup) {
       groups().folds ? for_each_loaded(InGroups{}, fold_pack) : for_each_loaded(Singly{}, fold_pack);
-    } else if constexpr (Source::kIsStaged && Op::kPeaks > 0) {
+    } else if constexpr (Source::kIsStaged && Op::kPeaks > 0 && Op::kGiven == 0) {
       // Another pass for the peaks costs less than the float64 exponentials that would raise them.
       for_each_loaded(Singly{}, [&](auto& places) { note_peaks(state, places); });
       make_peaks_finite(state);
@@ -57,6 +57,38 @@ class Lane {
     }
     if (picks) ops::pick(state, target[0].key);
     return state;
+  }
+
+  // A state with two peaks and no sums yet, from a pass over places whose only scoring is a gain.
+  [[nodiscard]] __device__ __forceinline__ State peaks() const {
+    Highest<typename Variant::Input> highest[2];
+    const auto note_all = [&]<Access kAccess>(Accessed<kAccess> access) SUMEXP_INLINE_LAMBDA {
+      for_each_pack<2 * kPack>(access, visible_, [&]<int N>(plan::PackSize<N>, int place) SUMEXP_INLINE_LAMBDA {
+        source_.template note_highest<N, kAccess == Access::in_groups>(kScores, place, highest[0]);
+        source_.template note_highest<N, kAccess == Access::in_groups>(kFirst, place, highest[1]);
+      });
+    };
+    groups().folds ? note_all(InGroups{}) : note_all(Singly{});
+    const T gain = row_.inputs.scaling.gain;
+    const ops::Place<T> top[1] = {{highest[0].value() * gain, highest[1].value() * gain}};
+    State state = State::empty();
+    note_peaks(state, top);
+    make_peaks_finite(state);
+    return state;
+  }
+
+  // Folds under peaks that no place exceeds.
+  template <bool kRough>
+  __device__ __forceinline__ void add_to(State& state) const {
+    const auto add_all = [&]<Access kAccess>(Accessed<kAccess> access) SUMEXP_INLINE_LAMBDA {
+      constexpr int kLargest = kRough && kAccess == Access::in_groups ? 2 * kPack : kPack;
+      for_each_pack<kLargest>(access, visible_, [&]<int N>(plan::PackSize<N>, int place) SUMEXP_INLINE_LAMBDA {
+        ops::Place<T> places[N];
+        load(access, place, places);
+        add_places<false, kRough>(state, places, row_.inputs.scaling, arguments_.constants);
+      });
+    };
+    groups().folds ? add_all(InGroups{}) : add_all(Singly{});
   }
 
   // `width` covers the hidden places too.
@@ -70,7 +102,7 @@ class Lane {
         emit_places(values, places, finished, state, row_.inputs.scaling, arguments_.constants);
         store(access, place, values);
       });
-      if constexpr (Variant::may_have(kLengths) || Op::kHasTarget) fill_hidden(access, width);
+      if constexpr (Variant::may_have(kLengths) || Variant::may_have(kTarget)) fill_hidden(access, width);
     };
     const bool is_direct = plan_.staging[kOut].method == plan::CopyMethod::direct;
     if (kMayGroup && groups().emits) {
@@ -88,7 +120,7 @@ class Lane {
   template <Access kAccess>
   using Accessed = std::integral_constant<Access, kAccess>;
   static constexpr bool kMayGroup = Source::kIsStaged && sizeof(T) == 4;
-  static constexpr bool kScoresLate = !Variant::offers(plan::kSpans) && sizeof(T) == 4;
+  static constexpr bool kScoresLate = !Variant::offers(plan::kSpans) && sizeof(T) == 4 && Op::kGiven == 0;
   using Singly = Accessed<Access::singly>;
   using InGroups = Accessed<kMayGroup ? Access::in_groups : Access::singly>;
   using ToGlobal = Accessed<Access::to_global>;

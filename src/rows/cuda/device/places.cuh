@@ -39,6 +39,11 @@ __device__ __forceinline__ void load_places(ops::Place<T> (&places)[N], const Op
   read(SlotTag<kScores>{}, [](auto& place, T value) { place.key = value; });
   read(SlotTag<kFirst>{}, [](auto& place, T value) { place.first = value; });
   read(SlotTag<kSecond>{}, [](auto& place, T value) { place.second = value; });
+#pragma unroll
+  for (auto& place : places) {
+    place.has_exact_gaps = sizeof(typename Variant::Input) == 2;
+    place.emits_half = sizeof(typename Variant::Output) == 2;
+  }
   if constexpr (kIsScored) {
     const ops::ScoreSteps steps{Variant::kGeneral && Variant::may_have(kScores) && arguments.transforms_x,
                                 Variant::reads(operands, kBias), Variant::reads(operands, kMask)};
@@ -67,7 +72,7 @@ __device__ __forceinline__ void make_peaks_finite(ops::State<Op, T>& state) {
 
 // Weighs the places under a state's peaks, and adds them to its sums, or with `kFresh` replaces those. Their own sum
 // comes first, to keep the running one short.
-template <bool kFresh = false, class Op, class T, int N>
+template <bool kFresh = false, bool kRough = false, class Op, class T, int N>
 __device__ __forceinline__ void add_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
                                            const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
   T sums[Op::kSums];
@@ -75,24 +80,30 @@ __device__ __forceinline__ void add_places(ops::State<Op, T>& state, ops::Place<
 #pragma unroll
   for (auto& place : places) {
     ops::weigh(place, state, scaling);
-    Op::fold(sums, place, constants);
+    if constexpr (kRough) {
+      Op::fold_roughly(sums, place);
+    } else {
+      Op::fold(sums, place, constants);
+    }
   }
   for (int i = 0; i < Op::kSums; ++i) state.sums()[i] = kFresh ? sums[i] : state.sums()[i] + sums[i];
 }
 
 // As add_places, but first raises the peaks to the places' keys.
-template <bool kFresh = false, class Op, class T, int N>
+template <bool kFresh = false, bool kRough = false, class Op, class T, int N>
 __device__ __forceinline__ void fold_places(ops::State<Op, T>& state, ops::Place<T> (&places)[N],
                                             const ops::Scaling<T>& scaling, const ops::Constants<T>& constants) {
-  ops::State<Op, T> highest = kFresh ? ops::State<Op, T>::empty() : state;
-  note_peaks(highest, places);
-  make_peaks_finite(highest);
-  if constexpr (kFresh) {
-    state = highest;
-  } else {
-    ops::raise_peaks(state, highest.peaks(), scaling);
+  if constexpr (Op::kGiven == 0) {
+    ops::State<Op, T> highest = kFresh ? ops::State<Op, T>::empty() : state;
+    note_peaks(highest, places);
+    make_peaks_finite(highest);
+    if constexpr (kFresh) {
+      state = highest;
+    } else {
+      ops::raise_peaks(state, highest.peaks(), scaling, places[0].has_exact_gaps);
+    }
   }
-  add_places<kFresh>(state, places, scaling, constants);
+  add_places<kFresh, kRough>(state, places, scaling, constants);
 }
 
 // As fold_places, for places that are yet to be scored with a positive gain. Their peak is found first, so that the
@@ -111,7 +122,7 @@ __device__ __forceinline__ void score_and_fold_places(ops::State<Op, T>& state, 
   ops::State<Op, T> highest = state;
   note_peaks(highest, top);
   make_peaks_finite(highest);
-  ops::raise_peaks(state, highest.peaks(), scaling);
+  ops::raise_peaks(state, highest.peaks(), scaling, places[0].has_exact_gaps);
 #pragma unroll
   for (auto& place : places) ops::apply_gain<Op::kPeaks>(place, scaling);
   add_places(state, places, scaling, constants);
@@ -126,15 +137,31 @@ __device__ __forceinline__ void pick_among(ops::State<Op, T>& state, const ops::
   }
 }
 
+// Calls `emit(constants)`. An operation with two gradients gets code for each, so that no place computes both.
+template <class Op, class T, class Emit>
+__device__ __forceinline__ void for_wanted_gradient(const ops::Constants<T>& constants, Emit&& emit) {
+  if constexpr (Op::kHasTwoGradients) {
+    ops::Constants<T> known = constants;
+    known.gradient_of_first = 1;
+    if (constants.gradient_of_first == 1) return emit(known);
+    known.gradient_of_first = 0;
+    emit(known);
+  } else {
+    emit(constants);
+  }
+}
+
 template <class Row, class Op, class T, int N>
 __device__ __forceinline__ void emit_places(T (&values)[N], ops::Place<T> (&places)[N], const Row& row,
                                             const ops::State<Op, T>& state, const ops::Scaling<T>& scaling,
                                             const ops::Constants<T>& constants) {
+  for_wanted_gradient<Op>(constants, [&](const ops::Constants<T>& known) SUMEXP_INLINE_LAMBDA {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    ops::weigh(places[i], state, scaling);
-    values[i] = ops::emit_or_hide<Op>(row, places[i], constants);
-  }
+    for (int i = 0; i < N; ++i) {
+      ops::weigh(places[i], state, scaling);
+      values[i] = ops::emit_or_hide<Op>(row, places[i], known);
+    }
+  });
 }
 
 }  // namespace sumexp::gpu

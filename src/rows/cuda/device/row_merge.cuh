@@ -56,12 +56,12 @@ class RowMerger {
     return state;
   }
 
-  // The whole block calls this together.
-  __device__ __forceinline__ void across_lanes(State& state) const {
+  // The whole block calls this together. With `is_warps`, the state is already that of the row's lanes in this warp.
+  __device__ __forceinline__ void across_lanes(State& state, bool is_warps = false) const {
     if (map_.lane_bits == 0) return;
-    if (map_.warp_lane_bits == kWarpBits) {
+    if (!is_warps && map_.warp_lane_bits == kWarpBits) {
       merge_in_warp<true>(state, scaling_);
-    } else if (map_.warp_lane_bits > 0) {
+    } else if (!is_warps && map_.warp_lane_bits > 0) {
       merge_in_warp<false>(state, scaling_, map_.columns.divisor(), map_.warp_lane_bits);
     }
     if (map_.warp_lane_bits == map_.lane_bits) return;
@@ -82,8 +82,9 @@ class RowMerger {
   }
 
   // Also merges across the cluster, if there is one. All its threads call this together.
-  __device__ __forceinline__ void across_lanes_and_blocks(State& state, ClusterMailbox& mailbox, int turn = 0) const {
-    across_lanes(state);
+  __device__ __forceinline__ void across_lanes_and_blocks(State& state, ClusterMailbox& mailbox, int turn = 0,
+                                                          bool is_warps = false) const {
+    across_lanes(state, is_warps);
     if (plan_.parts != plan::Parts::cluster) return;
     const int blocks = plan_.tile_counts[plan::kAxis].divisor();
     State* const posted = shared_at<State>(plan_.states_offset) + map_.posted_states() + team_;

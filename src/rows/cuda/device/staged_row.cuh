@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rows/cuda/device/group.cuh"
+#include "rows/cuda/device/highest.cuh"
 #include "rows/cuda/device/places.cuh"
 
 namespace sumexp::gpu {
@@ -44,6 +45,16 @@ class StagedRow {
       for (int i = 0; i < N; ++i, address += plan_.staging[slot].lane_step) {
         keep(i, i < count ? *from_shared_address<Stored>(address) : Stored{});
       }
+    }
+  }
+
+  template <int N, bool kGroups, class Stored>
+  __device__ __forceinline__ void note_highest(Slot slot, int place, Highest<Stored>& highest) const {
+    if constexpr (kGroups && N >= plan::kGroup) {
+#pragma unroll
+      for (int first = 0; first < N; first += plan::kGroup) highest.note(*group_at<Stored>(slot, place, first));
+    } else {
+      fetch<Stored, N, false>(slot, place, [&](int /*i*/, Stored value) SUMEXP_INLINE_LAMBDA { highest.note(value); });
     }
   }
 

@@ -79,13 +79,20 @@ class StagedTile {
   [[nodiscard]] __device__ __forceinline__ VisibleRanges<Variant> ranges() const { return {plan_, tile()}; }
 
   // Makes a lane's state its row's, in a launch that has all of the row. The whole block calls this.
-  __device__ __forceinline__ void merge(State& state, const RowMerger<Op, T>& merger) const {
-    merger.across_lanes_and_blocks(state, header_.mailbox, turn_);
+  __device__ __forceinline__ void merge(State& state, const RowMerger<Op, T>& merger, bool is_warps) const {
+    merger.across_lanes_and_blocks(state, header_.mailbox, turn_, is_warps);
+  }
+
+  // Whether the tile is a part of one ignored row. Then no block of its cluster merges, and all threads call this once.
+  [[nodiscard]] __device__ __forceinline__ bool skips_its_row() const {
+    if (!Op::kSkipsRows || !plan_.clips || plan_.rows != 1 || ranges().data()->end > 0) return false;
+    if (is_cluster()) ClusterMailbox::decline();
+    return true;
   }
 
  private:
   static constexpr bool kLoops = Variant::kKernel == plan::KernelKind::looping;
-  static constexpr bool kMayClip = !Variant::kIsNarrow && Variant::may_have(kLengths);
+  static constexpr bool kMayClip = !Variant::kIsNarrow && (Variant::may_have(kLengths) || Op::kSkipsRows);
 
   [[nodiscard]] __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   [[nodiscard]] __device__ int number() const { return static_cast<int>(blockIdx.x) + turn_ * plan_.blocks; }
@@ -136,7 +143,7 @@ class StagedTile {
   // A mask that may hide whole spans comes in a round of its own, so that the other inputs can skip them.
   // Returns the call's constants.
   __device__ __forceinline__ ops::Constants<T> stage_inputs() {
-    const int last_round = kMayClip && Variant::may_have(kMask) && plan_.scans_mask ? 1 : 0;
+    const int last_round = kMayClip && Op::kIsSoftmaxFamily && Variant::may_have(kMask) && plan_.scans_mask ? 1 : 0;
     const unsigned early = last_round << kMask;
     SUMEXP_NO_UNROLL
     for (int round = 0;; ++round) {

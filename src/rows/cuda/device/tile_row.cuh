@@ -79,6 +79,16 @@ struct TileRow {
         extent(ops::read_extent(values, settings)),
         inputs(ops::read_inputs(values, extent, settings, constants)) {}
 
+  // What a lane folds its places into.
+  [[nodiscard]] __device__ __forceinline__ State first_state(const ops::Constants<T>& constants) const {
+    if constexpr (Op::kGiven > 0) {
+      using Prior = ops::State<typename Op::Prior, T>;
+      if (values.position.exists)
+        return Op::start(*as_global<Prior>(reinterpret_cast<std::byte*>(values.offset(kPrior))), constants);
+    }
+    return State::empty();
+  }
+
   // The visible span of a part with so many places from `first` on.
   [[nodiscard]] __device__ __forceinline__ plan::Range visible_among(std::int64_t first, int places) const {
     if (!values.position.exists || extent.ignored) return {0, 0};

@@ -16,6 +16,7 @@ template <class OpType, class InputType, unsigned kFeatures, class OutputType = 
 struct Variant {
   using Op = OpType;
   using Input = InputType;
+  using Output = OutputType;
   using T = std::conditional_t<std::is_same_v<Input, double>, double, float>;
   static constexpr bool kGeneral = kFeatures == plan::kAnything;
   static constexpr plan::KernelKind kKernel = kKindOfKernel;
@@ -32,6 +33,9 @@ struct Variant {
       std::conditional_t<kMayDropMask, Variant<OpType, InputType, plan::kSpans, OutputType, kKindOfKernel>, Variant>;
 
   static constexpr bool offers(unsigned feature) { return (kFeatures & feature) == feature; }
+
+  // Whether lanes try the operation's rough fold first.
+  static constexpr bool kTriesRough = Op::kRoughSums > 0 && sizeof(T) == 4 && !offers(plan::kMasked);
 
   static constexpr bool serves(const plan::KernelForm& form) {
     if (form.accumulator != dtype_of<T>) return false;
@@ -52,7 +56,7 @@ struct Variant {
       case kSink: return Op::kIsSoftmaxFamily && Op::kPeaks > 0;
       case kLengths:
       case kQuery: return Op::kIsSoftmaxFamily && offers(plan::kSpans);
-      case kTarget: return Op::kHasTarget;
+      case kTarget: return Op::kHasTarget || Op::kSkipsRows;
       case kUpstream: return Op::kHasUpstream;
       case kSecondUpstream:
       case kSecondResult: return Op::kResults == 2;

@@ -61,7 +61,9 @@ class VisibleRanges {
 
  private:
   [[nodiscard]] __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-  [[nodiscard]] __device__ bool scans() const { return Variant::may_have(kMask) && plan_.scans_mask; }
+  [[nodiscard]] __device__ bool scans() const {
+    return Variant::Op::kIsSoftmaxFamily && Variant::may_have(kMask) && plan_.scans_mask;
+  }
 
   __device__ static plan::Range overlap(plan::Range a, plan::Range b) {
     const int end = min(a.end, b.end);

@@ -34,8 +34,7 @@ __global__ void __launch_bounds__(plan::kMaxThreads, sizeof(T) == 8 || Op::kOper
   if (plan.rereads) await_previous_kernel();
 
   const RowMerger<Op, T, true> merger(plan, lane, team, row.inputs.scaling);
-  auto state = plan.has(kStatesIn) ? merger.gather(values, plan::states_to_merge(plan, own.places))
-                                   : held.fold(row.inputs.scaling);
+  auto state = plan.has(kStatesIn) ? merger.gather(values, plan::states_to_merge(plan, own.places)) : held.fold(row);
   merger.across_lanes_and_blocks(state, mailbox);
   if (!own.position.exists) return;
   row.conclude(state, constants, lane == 0, own.part, [&](const auto& finished) { held.emit(row, finished, state); });

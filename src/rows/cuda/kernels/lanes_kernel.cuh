@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rows/cuda/device/lane.cuh"
+#include "rows/cuda/device/rough_fold.cuh"
 #include "rows/cuda/device/staged_tile.cuh"
 
 namespace sumexp::gpu {
@@ -34,9 +35,19 @@ __global__ void __launch_bounds__(Variant::kBoundThreads, Variant::kBoundBlocks)
       };
       const RowMerger<Op, T> merger(plan, lane, team, row.inputs.scaling);
 
-      auto state = row.values.has(kStatesIn) ? merger.gather(row.values, plan::states_to_merge(plan, places))
-                                             : with_share([](auto share) SUMEXP_INLINE_LAMBDA { return share.fold(); });
-      block.merge(state, merger);
+      auto state = ops::State<Op, T>::empty();
+      if (!block.skips_its_row()) {
+        const auto fold = [&](auto share) SUMEXP_INLINE_LAMBDA {
+          if constexpr (Variant::kTriesRough) {
+            return fold_roughly_or_fully<Op>(share, plan.map, row.inputs.scaling);
+          } else {
+            return share.fold();
+          }
+        };
+        const bool has_states = row.values.has(kStatesIn);
+        state = has_states ? merger.gather(row.values, plan::states_to_merge(plan, places)) : with_share(fold);
+        block.merge(state, merger, Variant::kTriesRough && !has_states);
+      }
       if constexpr (Op::kPicks) __syncwarp();  // another lane may emit over the place that the first one picked
       if (!row.values.position.exists) continue;
       row.conclude(state, constants, lane == 0, block.tile().part, [&](const auto& finished) SUMEXP_INLINE_LAMBDA {

@@ -45,15 +45,21 @@ __device__ __forceinline__ void process_narrow_rows(const StagedTile<Variant>& b
       places[i].is_target = i == target;
     }
     ops::State<Op, T> state;
-    fold_places<true>(state, places, row.inputs.scaling, constants);
+    fold_places<true, Variant::kTriesRough>(state, places, row.inputs.scaling, constants);
+    if constexpr (Variant::kTriesRough) {
+      if (!Op::complete(state.sums(), row.inputs.scaling))
+        add_places<true>(state, places, row.inputs.scaling, constants);
+    }
     pick_among(state, places);
     row.conclude(state, constants, true, 0, [&](const auto& finished) {
       T emitted[N];
+      for_wanted_gradient<Op>(constants, [&](const ops::Constants<T>& known) SUMEXP_INLINE_LAMBDA {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if constexpr (!Variant::may_have(kLengths)) places[i].hidden = row.extent.ignored;
-        emitted[i] = ops::emit_or_hide<Op>(finished, places[i], constants);
-      }
+        for (int i = 0; i < N; ++i) {
+          if constexpr (!Variant::may_have(kLengths)) places[i].hidden = row.extent.ignored;
+          emitted[i] = ops::emit_or_hide<Op>(finished, places[i], known);
+        }
+      });
       staged.template store<kGroups>(0, emitted, count);
     });
   }

@@ -62,6 +62,14 @@ SUMEXP_INLINE Vector<T> log1p(Vector<T> value) {
   return select(value < infinity, finite, value);
 }
 
+// For values from 0 up.
+template <class T>
+SUMEXP_INLINE Vector<T> ln(Vector<T> value) {
+  const Vector<T> infinity(std::numeric_limits<T>::infinity());
+  const Vector<T> finite = select(value == Vector<T>(T{0}), -infinity, Vector<T>(hn::Log(Tag<T>(), value.raw)));
+  return select(value < infinity, finite, value);
+}
+
 template <class T>
 SUMEXP_INLINE Vector<T> tanh(Vector<T> value) {
   return select(value == value, Vector<T>(hn::Tanh(Tag<T>(), value.raw)), value);  // NOLINT(misc-redundant-expression)
