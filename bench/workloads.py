@@ -34,6 +34,7 @@ class Case:
     names_scale: bool = False  # tells sumexp that, as `grad_scale`
     beta: float = 0.0
     backward: bool = False  # a distillation loss takes its gradient too
+    distance: float = 0.0  # if not 0, the teacher's logits are the student's plus noise of this size
     kept: float = 1.0  # the share of its rows that count
 
 
@@ -165,7 +166,8 @@ def _distillation(case: Case, logits: Callable[[], torch.Tensor]) -> Workload:
     def inputs() -> Tensors:
         x = logits()
         keep = torch.rand(x.select(case.axis, 0).shape, device=x.device) < case.kept
-        return (x, logits()) if case.kept == 1 else (x, logits(), keep)
+        teacher = x + case.distance * torch.randn_like(x) if case.distance else logits()
+        return (x, teacher) if case.kept == 1 else (x, teacher, keep)
 
     def divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
         return (log_p.exp() * (log_p - log_q)).sum(case.axis)

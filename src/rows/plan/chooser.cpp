@@ -75,12 +75,13 @@ class Chooser {
 
   // How many blocks would share a row if nothing limited them.
   [[nodiscard]] int64_t wanted_parts() const {
+    const int64_t longest_heavy = problem_.op == RowOp::kl_divergence ? 64 << 10 : 128 << 10;
     const bool reads_lightly = !emits() && ((!problem_[kTarget] && !problem_[kFirst]) || element_bytes_ == 8 ||
-                                            width_ * element_bytes_ > 128 << 10);
-    const int64_t usual = is_direct() || least_rows_ > 1 ? kUsualThreads
-                          : reads_lightly                ? kUsualThreads / 2
-                          : emits() && problem_[kTarget] ? 2 * kUsualThreads
-                                                         : kUsualThreads;
+                                            width_ * element_bytes_ > longest_heavy);
+    const int64_t usual = is_direct() || least_rows_ > 1                                    ? kUsualThreads
+                          : reads_lightly                                                   ? kUsualThreads / 2
+                          : (emits() && problem_[kTarget]) || is_heavy_divergence(problem_) ? 2 * kUsualThreads
+                                                                                            : kUsualThreads;
     const int64_t places =
         is_direct() ? std::max<int64_t>(share_ * std::max(usual, 2 * power_above(least_rows_)) / least_rows_, 1)
                     : share_ * std::max<int64_t>(power_above(ceil_div(usual * 7 / 8, least_rows_)), 2);
@@ -130,6 +131,7 @@ class Chooser {
       parts = hints_.parts;
     } else if (strategy == Strategy::cluster) {
       parts = std::max<int64_t>(power_above(parts * 3 / 4), 2);  // other sizes leave more multiprocessors unused
+      if (is_heavy_divergence(problem_)) parts = std::max(parts, power_above(fewest_parts()));
     } else if (strategy == Strategy::split) {
       while (fewest_parts() > most_split_parts() && least_rows_ > 1) least_rows_ = power_above(least_rows_) / 2;
       parts = std::min(wanted_parts() > 1 ? wanted_parts() : parts, most_split_parts());

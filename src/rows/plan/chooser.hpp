@@ -14,6 +14,9 @@ KernelKind choose_kernel(const RowProblem& problem, const DeviceLimits& limits, 
 // Whether a few blocks should take the tiles in turn.
 bool loops_over_tiles(const RowProblem& problem, const PlanHints& hints);
 
+// Whether it is KL with a gradient over halves, which needs few threads with large shares.
+bool is_heavy_divergence(const RowProblem& problem);
+
 std::int64_t choose_share(const RowProblem& problem, KernelKind kernel, const DeviceLimits& limits,
                           const PlanHints& hints);
 

@@ -43,6 +43,7 @@ int staged_share_bytes(const RowProblem& problem, KernelKind kernel, const Devic
   if (bytes == 8) return problem.width >= 200 || problem[kFirst] || columns ? 512 : 256;
   const int64_t long_width = problem[kTarget] ? 512 : problem[kFirst] ? kLongRow / 2 : kLongRow;
   if (!emits) return !columns && problem.width >= long_width ? 512 : 256;
+  if (is_heavy_divergence(problem)) return 384;
   const bool is_thin = columns && bytes == 4 && extent_of(problem, kInner) * bytes <= kSectorBytes;
   const int64_t longest_light = columns ? 256 : bytes == 4 && !fits_the_cache(problem, limits) ? 65536 : 8192;
   return is_plain && (is_thin || problem.width <= longest_light) ? 128 : 256;
@@ -72,6 +73,11 @@ KernelKind choose_kernel(const RowProblem& problem, const DeviceLimits& limits, 
   if (is_held && is_whole && suits(KernelKind::narrow) && !loops_over_tiles(problem, hints)) return KernelKind::narrow;
   const bool only_folds = !problem[kOut] && !problem[kStatesIn];
   return only_folds && suits(KernelKind::stream) && prefers_stream(problem) ? KernelKind::stream : KernelKind::lanes;
+}
+
+// Its merges cost a thread as much as 30 places, and halves leave no instructions to spare.
+bool is_heavy_divergence(const RowProblem& problem) {
+  return problem.op == RowOp::kl_divergence && problem[kOut] && element_bytes(problem) == 2 && !takes_columns(problem);
 }
 
 // A launch that will probably find nothing to do costs as much as starting its blocks.
