@@ -144,6 +144,8 @@ class TorchKind : public ArrayKind {
       throw;
     }
     if (!check_memory(tensor, described) || is_true(ask<"is_neg">(tensor))) return {};
+    // A weight that is still mapped from its file may lie at any address.
+    if (reinterpret_cast<std::uintptr_t>(described.data) % std::max(described.dtype.bits / 8, 1) != 0) return {};
     return Tensor(from_dlpack(described), nullptr);
   }
 

@@ -16,7 +16,7 @@ def as_array(value: Any, operation: str, name: str) -> Any:
     if torch is not None and isinstance(value, torch.Tensor):
         from sumexp._torch_private import is_zero_tensor
 
-        return torch.zeros_like(value) if is_zero_tensor(value) else value.resolve_neg()
+        return torch.zeros_like(value) if is_zero_tensor(value) else value.detach().clone().resolve_neg()
     jax = loaded.jax
     if jax is not None and isinstance(value, jax.core.Tracer):
         raise TypeError(f"{operation}: {name} is traced by JAX: call sumexp outside jit, grad and vmap")

@@ -70,13 +70,6 @@ def storage_address(x: Any) -> int:
     return x.untyped_storage().data_ptr() if type(x) in (torch.Tensor, nn.Parameter) else 0
 
 
-def _align(parameter: nn.Parameter) -> None:
-    """A weight that is still mapped from its file may lie at any address, and sumexp reads only aligned elements."""
-    if parameter.is_cpu and storage_address(parameter) % parameter.element_size():
-        with torch.inference_mode(False):
-            parameter.data = parameter.data.clone()
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _prepare(model_id: int, head_id: int) -> tuple[str | None, bool]:
     """Gives any objection, and whether FSDP may free the head's weight before the loss is taken.
@@ -88,8 +81,6 @@ def _prepare(model_id: int, head_id: int) -> tuple[str | None, bool]:
     if objection := objection_to_head(model):
         return objection, False
     with _preparing:
-        for parameter in head.parameters():
-            _align(parameter)
         for layer in output_layers(head):
             if private.input_hooks(layer)[-1:] != [_stand_in_for_input]:  # last, so that the others get tensors
                 private.remove_input_hook(layer, _stand_in_for_input)
