@@ -4,6 +4,7 @@
 
 #include "core/checks.hpp"
 #include "rows/row_ops.hpp"
+#include "scores/reduction.hpp"
 
 namespace sumexp {
 namespace {
@@ -34,29 +35,10 @@ void read_class_weight(ClassCall& call, const View& given) {
   call.bind(kSecond, buffer_of(own), call.spread(Dims(), stride));
 }
 
-void read_normalizer(ClassCall& call, const Numbers& normalizer, Reduction reduction) {
-  if (reduction != Reduction::mean) fail(ErrorKind::value, "normalizer needs the mean reduction");
-  if (const View* array = normalizer.array()) {
-    if (array->size() != 1) fail(ErrorKind::value, "normalizer must be a scalar, not of shape ", array->shape());
-    check_device(*array, call.device(), "normalizer");
-    call.settings().divisor = buffer_of(call.floating(*array));
-  } else {
-    check_not_negative(normalizer.number(), "normalizer");
-    call.settings().factor = 1 / normalizer.number();
-  }
-}
-
 // Runs the pass over the logits. Returns the divisor of the mean, if the targets had to be counted for it.
 std::optional<Tensor> run_pass(ClassCall& call, const CrossEntropy& loss) {
   std::optional<Tensor> divisor;
-  if (loss.options.reduction == Reduction::mean && !loss.options.normalizer) {
-    const std::int64_t rows = call.row_shape().product();
-    if (is_floating(loss.target.dtype()) || rows == 0) {
-      call.settings().factor = 1 / static_cast<double>(rows);
-    } else {
-      call.settings().divisor = buffer_of(divisor.emplace(total_target_weight(call.task(), call.context())));
-    }
-  }
+  if (loss.options.reduction == Reduction::mean && !loss.options.normalizer) divisor = divide_by_count(call);
   call.run();
   return divisor;
 }
@@ -65,9 +47,7 @@ std::optional<Tensor> run_pass(ClassCall& call, const CrossEntropy& loss) {
 std::optional<Tensor> run_to_loss(ClassCall& call, const CrossEntropy& loss, const View& rows, const View& result) {
   call.write_rows(kResult, rows);
   std::optional<Tensor> divisor = run_pass(call, loss);
-  if (loss.options.reduction == Reduction::none) return divisor;
-  call.settings().empty_is_zero = loss.options.normalizer.has_value();
-  sum_rows(rows.restrided({rows.size()}, {1}), 0, result, call.context(), call.settings());
+  if (loss.options.reduction != Reduction::none) sum_losses(call, rows, result, loss.options.normalizer.has_value());
   return divisor;
 }
 
