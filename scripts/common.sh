@@ -48,6 +48,7 @@ set_up_cuda() {
     CUDACXX=$site_packages/nvidia/cu13/bin/nvcc
     export LD_LIBRARY_PATH=$site_packages/nvidia/cu13/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} # for cuBLAS
   fi
+  python -m pip install --quiet --no-deps -r "$root/cmake/cutlass.txt" # for its headers alone
   export CUDACXX CUDAARCHS=${CUDAARCHS:-$(has_gpu && echo native || echo 90-real)}
 }
 

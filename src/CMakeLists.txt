@@ -1,6 +1,6 @@
-# A source's folder says how it is compiled: cuda/ only with CUDA, and cpu/vector/ once for each instruction set.
+# A source's folder says how it is compiled: cuda/ only with CUDA, sm90/ only for that chip, and cpu/vector/ once for each instruction set.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
-list(FILTER sources EXCLUDE REGEX "/(cuda|vector)/")
+list(FILTER sources EXCLUDE REGEX "/(cuda|sm90|vector)/")
 add_library(sumexp ${sources})
 add_library(sumexp::sumexp ALIAS sumexp)
 target_compile_features(sumexp PUBLIC cxx_std_20)
@@ -11,6 +11,8 @@ include(cpu.cmake)
 if(SUMEXP_CUDA)
   include(cuda.cmake)
 endif()
+set_property(SOURCE head/operands.cpp head/sweep.cpp APPEND PROPERTY
+             COMPILE_DEFINITIONS SUMEXP_HAS_FUSED_MATMUL=$<TARGET_EXISTS:sumexp_sm90>)
 
 # Position-independent code is otherwise not inlined, even within its file.
 target_compile_options(sumexp PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)

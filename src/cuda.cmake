@@ -15,3 +15,16 @@ foreach(op Softmax LogSoftmax SoftmaxBackward LogSoftmaxBackward LogSumExp Cross
     target_sources(sumexp PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/row_kernels/${op}_${first}.cu)
   endforeach()
 endforeach()
+
+# The head's fused matmul uses instructions that only sm_90 itself has, so it has a list of architectures of its own.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?(-real)?(;|$)")
+  include(Cutlass)
+  set(CUTLASS_INCLUDE_DIR ${CUTLASS_INCLUDE_DIR} PARENT_SCOPE)
+  file(GLOB sm90_sources CONFIGURE_DEPENDS */sm90/*.cpp */sm90/*.cu)
+  add_library(sumexp_sm90 OBJECT ${sm90_sources})
+  set_target_properties(sumexp_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(sumexp_sm90 PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(sumexp_sm90 SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+  target_compile_definitions(sumexp_sm90 PRIVATE SUMEXP_HAS_CUDA=1 SUMEXP_HAS_FUSED_MATMUL=1)
+  target_sources(sumexp PRIVATE $<TARGET_OBJECTS:sumexp_sm90>)
+endif()

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "sumexp/distillation.hpp"
 #include "sumexp/losses.hpp"
 
 // Losses over the logits hidden @ weight.T + bias, of which only a chunk exists at a time.
@@ -35,18 +36,23 @@ struct HeadWanted {
   bool hidden = false;
   bool weight = false;
   bool bias = false;
+  bool temperature = false;
 };
 
 struct HeadGradients {
   std::optional<Tensor> hidden;
   std::optional<Tensor> weight;
   std::optional<Tensor> bias;
+  std::optional<Tensor> temperature = {};  // in the loss's dtype; 0-d for a number
 };
 
 // What a forward call leaves to shorten its backward form.
 struct HeadSaved {
-  std::optional<Tensor> states;  // of each row
-  HeadGradients unit_gradients;  // for an upstream gradient of 1; the backward form scales them in place
+  std::optional<Tensor> states;          // of each row
+  HeadGradients unit_gradients;          // for an upstream gradient of 1; the backward form scales them in place
+  std::optional<Tensor> tokens = {};     // those that the states belong to, if some are ignored
+  std::optional<Tensor> logits = {};     // if they fit the workspace, in a form that the backward form writes over
+  std::optional<Tensor> reference = {};  // for that form
 };
 
 struct LinearLoss {
@@ -73,5 +79,20 @@ HeadGradients linear_token_logprobs_backward(const View& logp_grad, const std::o
                                              const LinearHead& head, const View& target, const LogprobOptions& options,
                                              const HeadWanted& wanted, const HeadSaved& saved = {},
                                              const Context& context = {});
+
+// Another head over the same tokens and classes, with a width of its own. It is sharded as the student is.
+struct Teacher {
+  View hidden;
+  View weight;
+  std::optional<View> bias = {};
+};
+
+// As linear_cross_entropy. The temperature has no gradient.
+LinearLoss linear_distillation_loss(const LinearHead& head, const Teacher& teacher,
+                                    const DistillationOptions& options = {}, const HeadWanted& wanted = {},
+                                    const Context& context = {});
+HeadGradients linear_distillation_loss_backward(const View& grad, const LinearHead& head, const Teacher& teacher,
+                                                const DistillationOptions& options, const HeadWanted& wanted,
+                                                const HeadSaved& saved = {}, const Context& context = {});
 
 }  // namespace sumexp

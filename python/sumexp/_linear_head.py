@@ -4,19 +4,28 @@ from collections.abc import Collection
 from typing import Any
 
 from sumexp._call import by_name, call, is_distributed, operation, wanted_among
+from sumexp._distillation import detached
 from sumexp._loaded import loaded
 from sumexp._types import Array, Group, Reduction
 
 __all__ = [
-    "linear_cross_entropy", "linear_cross_entropy_backward", "linear_token_logprobs", "linear_token_logprobs_backward",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
+    "linear_distillation_loss",
+    "linear_distillation_loss_backward",
+    "linear_token_logprobs",
+    "linear_token_logprobs_backward",
 ]  # fmt: skip
 
 DEFAULT_WORKSPACE_BYTES = 900_000_000
 
 
-def _with_autocast(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
+def _prepared(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """By name, with autocast's dtype, and with a teacher that autograd is not to follow."""
     given, torch = by_name(name, arguments), loaded.torch
     hidden = given["hidden"]
+    if "teacher_hidden" in given:
+        given.update({each: detached(given[each]) for each in ("teacher_hidden", "teacher_weight", "teacher_bias")})
     if torch is not None and isinstance(hidden, torch.Tensor) and hidden.dtype != torch.float64:
         kind = hidden.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
@@ -25,20 +34,20 @@ def _with_autocast(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _run(name: str, arguments: tuple[Any, ...], out: Array, group: Group) -> Any:
-    given, torch = _with_autocast(name, arguments), loaded.torch
-    if group is not None or is_distributed(given["hidden"]) or is_distributed(given["weight"]):
+    given, torch = _prepared(name, arguments), loaded.torch
+    if group is not None or any(is_distributed(given.get(each)) for each in ("hidden", "weight", "teacher_weight")):
         from sumexp._torch import shards
 
         return shards.run(name, tuple(given.values()), out, group)
-    if name == "linear_cross_entropy" and out is None and torch is not None and torch.compiler.is_compiling():
-        from sumexp._torch.linear_head import trace_cross_entropy
+    if out is None and torch is not None and torch.compiler.is_compiling():
+        from sumexp._torch.linear_head import trace
 
-        return trace_cross_entropy(given)
+        return trace(name, given)
     return call(name, tuple(given.values()), out)
 
 
 def _run_backward(name: str, arguments: tuple[Any, ...], wanted: Collection[str]) -> tuple[Any, ...]:
-    given = _with_autocast(name, arguments)
+    given = _prepared(name, arguments)
     names = wanted_among(name, ("hidden", "weight", "bias"), wanted)
     given.update({f"wants_{each}": given[each] is not None for each in names})
     if "entropy_grad" in given:
@@ -132,3 +141,55 @@ def linear_token_logprobs_backward(  # type: ignore[empty-body]
     wanted: Collection[str] = ("hidden", "weight", "bias"),
 ) -> tuple[Array, Array, Array]:
     """The gradients of `linear_token_logprobs`, as linear_cross_entropy_backward gives them."""
+
+
+@operation(_run)
+def linear_distillation_loss(
+    hidden: Array,
+    weight: Array,
+    teacher_hidden: Array,
+    teacher_weight: Array,
+    *,
+    bias: Array | None = None,
+    teacher_bias: Array | None = None,
+    beta: float = 0.0,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    keep: Array | None = None,
+    reduction: Reduction = "mean",
+    normalizer: float | Array | None = None,
+    group: Group = None,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    out: Array | None = None,
+) -> Array:
+    """`distillation_loss` of two heads' logits, with the other arguments of linear_cross_entropy.
+
+    Args:
+        teacher_hidden: Has the tokens of `hidden`, and a width of its own.
+        teacher_weight: Has the classes of `weight`, or with `group` the same slice of them.
+        keep: A bool for each token. The others are not multiplied.
+    """
+
+
+@operation(_run_backward)
+def linear_distillation_loss_backward(  # type: ignore[empty-body]
+    grad: float | Array,
+    hidden: Array,
+    weight: Array,
+    teacher_hidden: Array,
+    teacher_weight: Array,
+    *,
+    bias: Array | None = None,
+    teacher_bias: Array | None = None,
+    beta: float = 0.0,
+    temperature: float | Array = 1.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    keep: Array | None = None,
+    reduction: Reduction = "mean",
+    normalizer: float | Array | None = None,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    wanted: Collection[str] = ("hidden", "weight", "bias"),
+) -> tuple[Array, Array, Array]:
+    """The gradients of `linear_distillation_loss`, as linear_cross_entropy_backward gives them."""

@@ -34,6 +34,10 @@ if(SUMEXP_CUDA)
   list(APPEND compiled_in $<TARGET_FILE:CUDA::cudart_static> ${cccl_header})
   list(APPEND trees ${CUDAToolkit_BIN_DIR}/..)
 endif()
+if(TARGET sumexp_sm90)
+  list(APPEND compiled_in ${CUTLASS_INCLUDE_DIR}/cutlass/cutlass.h)
+  list(APPEND trees ${CUTLASS_INCLUDE_DIR}/..)
+endif()
 
 string(CONFIGURE [[
   file(GET_RUNTIME_DEPENDENCIES MODULES "$<TARGET_FILE:_core>" RESOLVED_DEPENDENCIES_VAR libraries

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 
@@ -28,6 +29,11 @@ def cublas_requirements() -> list[str]:
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
     return {"optional-dependencies": {"cuda": cublas_requirements()}}
+
+
+def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:
+    """CUTLASS, which only a build with CUDA needs."""
+    return (Path(__file__).parents[2] / "cmake/cutlass.txt").read_text().split() if find_nvcc() else []
 
 
 def dynamic_wheel(settings: Mapping[str, Any]) -> dict[str, bool]:

@@ -4,6 +4,8 @@
 #include "core/checks.hpp"
 #include "core/description.hpp"
 #include "core/fail.hpp"
+#include "head/sm90/fused_matmul.hpp"
+#include "runtime/devices.hpp"
 #include "sumexp/elementwise.hpp"
 #include "sumexp/storage.hpp"
 #include "tensor/map_call.hpp"
@@ -11,13 +13,39 @@
 namespace sumexp {
 namespace {
 
-DType logit_dtype_of(const LinearHead& head) {
-  return head.bias && !head.dtype ? promote(product_dtype(head), head.bias->dtype()) : product_dtype(head);
-}
+constexpr int kPacketHalves = 8;
 
-Tensor as_matrix(const View& view, const Dims& shape, DType dtype, const Context& context) {
+Tensor as_matrix(const View& view, DType dtype, const Context& context) {
+  const Dims shape{Dims(std::span(view.shape().begin(), view.rank() - 1)).product(), view.shape()[view.rank() - 1]};
   if (view.dtype() == dtype) return reshape({view, nullptr}, shape, context);
   return reshape(dense_copy(view, View::c_strides(view.shape()), dtype, context), shape);
+}
+
+Projection projection_of(const LinearHead& head, DType dtype, const Context& context) {
+  Projection projection{as_matrix(head.hidden, dtype, context), as_matrix(head.weight, dtype, context), {}};
+  if (head.bias) projection.bias = dense_copy(*head.bias, {1}, accumulator_for(dtype), context);
+  return projection;
+}
+
+bool has_aligned_rows(const View& matrix) {
+  const Dims& strides = matrix.strides();
+  return strides[1] == 1 && strides[0] >= matrix.shape()[1] && strides[0] % kPacketHalves == 0 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data()) % 16 == 0;
+}
+
+// Shards must agree on their chunks, so one whose layout does not suit makes a copy that does.
+bool make_fusable(Projection& projection, const HeadShard& shard, const Context& context) {
+  const Dims& shape = projection.hidden.shape();
+  const bool is_in_range = std::max({shape[0], shape[1], shard.most_classes}) < std::int64_t{1} << 30;
+  if (size_of(projection.hidden.dtype()) != 2 || shape[1] == 0 || shape[1] % kPacketHalves != 0 || !is_in_range) {
+    return false;
+  }
+  for (Tensor* matrix : {&projection.hidden, &projection.weight}) {
+    if (has_aligned_rows(*matrix)) continue;
+    if (!shard.gather) return false;
+    *matrix = contiguous(*matrix, context);
+  }
+  return true;
 }
 
 }  // namespace
@@ -28,19 +56,22 @@ DType product_dtype(const LinearHead& head) {
   return promote(head.hidden.dtype(), head.weight.dtype());
 }
 
-View check_head(const LinearHead& head) {
+View check_head(const LinearHead& head, const std::string& prefix) {
   const auto& [hidden, weight, bias, dtype, workspace_bytes, shard] = head;
-  check_floating(hidden, "hidden");
-  check_floating(weight, "weight");
-  check_device(weight, hidden.device(), "weight");
+  const std::string of_hidden = prefix + "hidden";
+  const std::string of_weight = prefix + "weight";
+  const std::string of_bias = prefix + "bias";
+  check_floating(hidden, of_hidden.c_str());
+  check_floating(weight, of_weight.c_str());
+  check_device(weight, hidden.device(), of_weight.c_str());
   if (hidden.rank() == 0 || weight.rank() != 2 || weight.shape()[1] != hidden.shape()[hidden.rank() - 1]) {
-    fail(ErrorKind::value, "hidden of shape ", hidden.shape(),
-         " needs a weight of shape (classes, its last size), not ", weight.shape());
+    fail(ErrorKind::value, of_hidden, " of shape ", hidden.shape(), " needs a ", of_weight,
+         " of shape (classes, its last size), not ", weight.shape());
   }
   if (bias) {
-    check_floating(*bias, "bias");
-    check_device(*bias, hidden.device(), "bias");
-    check_same_shape(*bias, {weight.shape()[0]}, "bias");
+    check_floating(*bias, of_bias.c_str());
+    check_device(*bias, hidden.device(), of_bias.c_str());
+    check_same_shape(*bias, {weight.shape()[0]}, of_bias.c_str());
   }
   if (dtype && !is_floating(*dtype)) fail(ErrorKind::type, "dtype must be floating point, not ", *dtype);
   if (workspace_bytes <= 0) fail(ErrorKind::value, "workspace_bytes must be positive, not ", workspace_bytes);
@@ -49,27 +80,38 @@ View check_head(const LinearHead& head) {
   }
   Dims shape = hidden.shape();
   shape[hidden.rank() - 1] = weight.shape()[0];
-  return description(logit_dtype_of(head), shape, View::c_strides(shape), hidden.device());
+  return description(accumulator_for(product_dtype(head)), shape, View::c_strides(shape), hidden.device());
 }
 
-HeadOperands::HeadOperands(const LinearHead& given, const Context& context)
+bool has_wide_bias(const LinearHead& head) {
+  return head.bias && !head.dtype && size_of(head.bias->dtype()) > size_of(product_dtype(head));
+}
+
+HeadShard shard_of(const LinearHead& head) {
+  return head.shard.value_or(HeadShard{0, head.weight.shape()[0], head.weight.shape()[0], {}});
+}
+
+HeadOperands::HeadOperands(const LinearHead& given, const KeptTokens& tokens, const Context& context,
+                           const LinearHead* given_teacher)
     : given(given),
+      tokens(tokens),
       context(context),
       dtype(product_dtype(given)),
-      logit_dtype(logit_dtype_of(given)),
-      token_shape(std::span(given.hidden.shape().begin(), given.hidden.rank() - 1)),
-      hidden(as_matrix(given.hidden, {token_shape.product(), given.weight.shape()[1]}, dtype, context)),
-      weight(as_matrix(given.weight, given.weight.shape(), dtype, context)),
-      shard(given.shard.value_or(HeadShard{0, weight.shape()[0], weight.shape()[0], {}})) {}
-
-DType HeadOperands::accumulator() const { return accumulator_for(dtype); }
-
-Tensor HeadOperands::flat(const View& view, const Dims& further) const {
-  if (view.rank() == 0) return {view, nullptr};
-  Dims whole = token_shape;
-  Dims flattened{tokens()};
-  for (const std::int64_t size : further) whole.push_back(size), flattened.push_back(size);
-  return reshape({view.broadcast_to(whole), nullptr}, flattened, context);
+      accumulator(accumulator_for(dtype)),
+      shard(shard_of(given)),
+      student(projection_of(given, dtype, context)) {
+  if (given_teacher != nullptr) {
+    // Its logits must have the dtype of the student's.
+    const DType own = given.dtype.value_or(product_dtype(*given_teacher));
+    teacher = projection_of(*given_teacher, accumulator_for(own) == accumulator ? own : accumulator, context);
+  }
+  if constexpr (gpu::kHasFusedMatmul) {
+    const Device device = given.hidden.device();
+    check_available(device);
+    can_fuse = device.is_cuda() && tokens.count() > 0 && gpu::runs_fused_matmul(device, context) &&
+               make_fusable(student, shard, context) &&
+               (!teacher || (teacher->hidden.dtype() == dtype && make_fusable(*teacher, shard, context)));
+  }
 }
 
 }  // namespace sumexp

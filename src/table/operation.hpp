@@ -23,7 +23,7 @@ struct Traits {
   const char* name;
   // Takes the upstream gradients, and whichever of this one's arguments it names, which autodiff must keep.
   const char* backward = nullptr;
-  std::array<const char*, 3> differentiates = {};  // the parameters that `backward` has gradients for
+  std::array<const char*, 4> differentiates = {};  // the parameters that `backward` has gradients for
   bool has_several_results = false;                // or may have
   bool is_internal = false;                        // front ends make no operator of it
   const char* name_in_errors = name;

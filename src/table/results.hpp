@@ -12,7 +12,7 @@ namespace sumexp::table {
 // The results of one call: a rule for each, and the memory that the caller gave, or else new memory at first use.
 class Results {
  public:
-  static constexpr int kMost = 4;
+  static constexpr int kMost = 5;
 
   // `out` receives the result at `index`.
   explicit Results(const Context& context, const std::optional<View>& out = {}, int index = 0);

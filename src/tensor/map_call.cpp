@@ -39,12 +39,13 @@ void fill_with_zeros(const View& out, const Context& context) {
 void scale_elements(const View& x, const View& factor, const View& out, const Context& context) {
   const Dims& shape = out.shape();
   const DType wide = accumulator_for(x.dtype(), out.dtype());
-  const Tensor scalar = factor.dtype() == wide ? Tensor(factor, nullptr) : dense_copy(factor, {}, wide, context);
+  const Tensor scalar = factor.dtype() == wide ? Tensor(factor, nullptr)
+                                               : dense_copy(factor, View::c_strides(factor.shape()), wide, context);
   dispatch_map({BinaryOp::multiply_or_zero,
                 wide == DType::float64 ? Arithmetic::float64 : Arithmetic::float32,
                 shape,
                 {map_operand(out, shape, "out"), map_operand(x, shape, "x"), map_operand(scalar, shape, "factor")},
-                x.data() == out.data()},
+                x.data() == out.data() && factor.rank() == 0},
                out.device(), context);
 }
 

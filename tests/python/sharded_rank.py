@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import sumexp as sx
+from sumexp._testing import forced_plan
 
 DEVICE, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 CLASSES = 203
@@ -90,14 +91,43 @@ def check_against_pytorch(own):
         torch.testing.assert_close(found, F.cross_entropy(logits, target, weights))
 
 
-def check_two_passes_in_bfloat16(own):
-    hidden, weight = (leaf(torch.randn(shape).bfloat16()) for shape in ((600, 16), (CLASSES, 16)))
-    target, wide = torch.randint(CLASSES, (600,)), (leaf(hidden.double()), leaf(weight.double()))
-    exact = torch.autograd.grad(F.cross_entropy(F.linear(*wide), target), wide)
-    mine = hidden, leaf(weight[own])
-    loss = sx.linear_cross_entropy(*mine, target, group=dist.group.WORLD, workspace_bytes=10_000)
-    for got, want, whole in zip(torch.autograd.grad(loss, mine), (exact[0], exact[1][own]), exact, strict=True):
-        assert (got - want).norm() < 0.02 * whole.norm()
+def check_heads_in_bfloat16(own):
+    """On the fused kernels where there are any, in every kind of plan."""
+    hidden, weight, teacher = (leaf((torch.randn(size, 16) / 2).bfloat16()) for size in (600, CLASSES, CLASSES))
+    target, temperature = torch.randint(CLASSES, (600,)), leaf(torch.tensor(0.7))
+    target[100:250] = -100
+    calls = [
+        lambda h, w, _, t, **more: sx.linear_cross_entropy(h, w, target, temperature=t, **more),
+        lambda h, w, _, t, **more: sx.linear_token_logprobs(h, w, target, temperature=t, return_entropy=True, **more),
+        *(
+            lambda h, w, v, t, beta=beta, **more: (
+                t * sx.linear_distillation_loss(h, w, h.flip(0), v, beta=beta, keep=target >= 0, **more)
+            )
+            for beta in (0, 0.4, 1)
+        ),
+    ]
+    for call, workspace in itertools.product(calls, (10**9, 100_000, 20_000)):
+        wide = leaf(hidden.double()), leaf(weight.double()), temperature
+        values, exact = values_and_gradients(call(*wide[:2], teacher.double(), temperature), wide)
+        mine = hidden, leaf(weight[own]), temperature
+        with forced_plan(as_large=True):
+            result = call(*mine[:2], teacher[own], temperature, group=dist.group.WORLD, workspace_bytes=workspace)
+            found, gradients = values_and_gradients(result, mine)
+        torch.testing.assert_close(found, values, check_dtype=False, rtol=2e-4, atol=1e-5)
+        for got, want, whole in zip(gradients, (exact[0], exact[1][own], exact[2]), exact, strict=True):
+            assert (got - want).norm() < 0.01 * whole.norm()
+
+
+def check_a_teachers_head_on_a_mesh(mesh):
+    (hidden, weight, bias, _), (*teacher, teacher_bias, _) = make_head(), make_head()
+
+    def loss(place):
+        mine = hidden, place(weight.detach()).requires_grad_()
+        biases = {"bias": place(bias.detach()), "teacher_bias": place(teacher_bias)}
+        result = sx.linear_distillation_loss(*mine, teacher[0], place(teacher[1]), beta=0.5, **biases)
+        return [x.full_tensor() if isinstance(x, DTensor) else x for x in (result, *torch.autograd.grad(result, mine))]
+
+    torch.testing.assert_close(loss(lambda x: distribute_tensor(x.detach(), mesh, [Shard(0)])), loss(torch.clone))
 
 
 def check_bad_input(own):
@@ -183,8 +213,20 @@ def check_distillation(cut, group):
             sx.distillation_loss(cut(teacher), cut(teacher), 1, keep=keep.roll(RANK), group=group)
 
 
+def check_meshes():
+    torch.set_default_device("cpu")
+    mesh = init_device_mesh(DEVICE, (RANKS,))
+    torch.set_default_device(DEVICE)
+    for loss in LOSSES[::2]:
+        check_dtensor(mesh, *loss)
+    for placement in (Shard(1), Shard(2)):
+        check_distillation(lambda x, placement=placement: distribute_tensor(x, mesh, [placement]), None)
+    check_a_teachers_head_on_a_mesh(mesh)
+
+
 def main():
-    backend, patience = "nccl" if DEVICE == "cuda" else "gloo", datetime.timedelta(seconds=120)
+    shares_a_gpu = DEVICE == "cuda" and RANKS > 1  # which NCCL does not allow, and a DTensor needs NCCL there
+    backend, patience = "nccl" if DEVICE == "cuda" and not shares_a_gpu else "gloo", datetime.timedelta(seconds=120)
     dist.init_process_group(backend, f"file://{sys.argv[4]}", patience, world_size=RANKS, rank=RANK)
     torch.set_default_device(DEVICE)
     torch.manual_seed(0)
@@ -195,15 +237,10 @@ def main():
             check_group(own, *loss)
         check_against_pytorch(own)
         check_masks_and_several_targets(own)
-        check_two_passes_in_bfloat16(own)
+        check_heads_in_bfloat16(own)
         check_distillation(lambda x, own=own: x[:, own], dist.group.WORLD)
-    torch.set_default_device("cpu")
-    mesh = init_device_mesh(DEVICE, (RANKS,))
-    torch.set_default_device(DEVICE)
-    for loss in LOSSES[::2]:
-        check_dtensor(mesh, *loss)
-    for placement in (Shard(1), Shard(2)):
-        check_distillation(lambda x, placement=placement: distribute_tensor(x, mesh, [placement]), None)
+    if not shares_a_gpu:
+        check_meshes()
     dist.barrier()  # no rank closes its connections while another still uses them
     dist.destroy_process_group()
 

@@ -1,3 +1,6 @@
+import functools
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -65,27 +68,26 @@ def test_matches_the_loss_of_whole_logits(device, rng):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "workspace", "plan"),
+    ("tokens", "classes", "plan"),
     [
-        (768, 600_000, "chunks of 256 tokens, summing the weight gradient\n"),
-        (768, 300_000, "chunks of 128 tokens, summing the weight gradient\n"),
-        (4096, 900_000, "summing the weight gradient in float32"),
-        (4096, 300_000, "chunks of 128 tokens, then chunks of 32 classes"),
+        (768, 1001, r"chunks of \d+ tokens, summing the weight gradient$"),
+        (4096, 1001, r"chunks of \d+ tokens, summing the weight gradient in float32$"),
+        (1024, 20001, r"chunks of \d+ tokens and \d+ classes, summing the weight gradient$"),
+        (4096, 1001, r".*, then chunks of \d+ tokens and \d+ classes, summing the weight gradient in float32$"),
     ],
 )
-def test_bfloat16_gradients_stay_accurate_over_many_chunks(device, tokens, workspace, plan):
-    operands, target = make_head(device, (tokens,), 64, 1001, torch.bfloat16)
+def test_bfloat16_gradients_stay_accurate_over_many_chunks(device, tokens, classes, plan):
+    operands, target = make_head(device, (tokens,), 64, classes, torch.bfloat16)
 
-    def chunked(*arguments):
-        return fused(*arguments, workspace_bytes=workspace)
+    def has_plan(workspace):
+        explained = sx.explain(fused, *operands, target, workspace_bytes=workspace)
+        return re.search(f"^linear head on .*: {plan}", explained, re.MULTILINE)
 
-    def per_token(*arguments):
-        return fused(*arguments, reduction="none", workspace_bytes=workspace).mean()
-
-    assert plan in sx.explain(chunked, *operands, target)
+    workspace = next(filter(has_plan, (int(200_000 * 1.2**i) for i in range(30))))
     allowed = 1.6 * gradient_error(stock, operands[:2], target)
-    assert gradient_error(chunked, operands[:2], target) <= allowed
-    assert gradient_error(per_token, operands[:2], target) <= allowed
+    for reduction in ("mean", "none"):
+        chunked = functools.partial(fused, reduction=reduction, workspace_bytes=workspace)
+        assert gradient_error(lambda *a, chunked=chunked: chunked(*a).mean(), operands[:2], target) <= allowed
 
 
 @pytest.mark.parametrize("workspace", [10**9, 2_000_000, 300_000])
@@ -151,6 +153,15 @@ def test_compiles_as_one_graph(device, loss):
     values = [f(*operands, target) * 3 for f in (torch.compile(loss, backend="aot_eager", fullgraph=True), loss)]
     torch.testing.assert_close(*values)
     torch.testing.assert_close(*(torch.autograd.grad(value, operands) for value in values))
+
+
+def test_a_weight_that_is_mapped_at_an_odd_address():
+    (hidden, weight, _), target = make_head("cpu")
+    odd = torch.frombuffer(bytearray(weight.nbytes + 1), dtype=weight.dtype, offset=1).view(weight.shape)
+    odd.copy_(weight.detach()).requires_grad_()
+    found, expected = (torch.autograd.grad(fused(hidden, each, None, target), (hidden, each)) for each in (odd, weight))
+    assert all(map(torch.equal, found, expected))
+    assert torch.equal(sx.softmax(weight.detach(), out=odd.detach()), sx.softmax(weight.detach()))
 
 
 def test_other_kinds_of_array(device):

@@ -13,6 +13,7 @@ import pytest
         *(("mesh_rank.py", "cpu", ranks) for ranks in (2, 4)),
         ("transformers_rank.py", "cpu", 2),
         *(pytest.param(program, "cuda", 1, marks=pytest.mark.gpu) for program in ("sharded_rank.py", "mesh_rank.py")),
+        pytest.param("sharded_rank.py", "cuda", 2, marks=pytest.mark.gpu),
         pytest.param("transformers_rank.py", "cuda", 1, marks=pytest.mark.gpu),
     ],
 )

@@ -17,7 +17,8 @@ PUBLIC = [name for name in TABLE if name in sumexp.__all__]
 
 
 def test_every_operation_is_a_function_or_serves_autograd():
-    for_autograd = {"cross_entropy_with_gradient", "linear_cross_entropy_with_gradients"}
+    heads = [name for name in PUBLIC if name.startswith("linear_") and TABLE[name].backward]
+    for_autograd = {"cross_entropy_with_gradient", *(f"{name}_with_gradients" for name in heads)}
     assert TABLE.keys() - set(PUBLIC) == for_autograd | {"multiply_or_zero", "divide_or_zero"}
     assert all(definition.backward in PUBLIC for definition in TABLE.values() if definition.backward)
 

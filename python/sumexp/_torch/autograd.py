@@ -58,9 +58,17 @@ def restore(ctx: Any, operation: Operation) -> tuple[Arguments, Sequence[Tensor]
     return operation.arguments(values), tensors[len(places) :], needed
 
 
-def backward(ctx: Any, operation: Operation, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+def given_grads(grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """Dense, and up to the last that is not None. Earlier ones become 0-d zeros."""
+    if not grads or (last := grads[-1]) is None:
+        return given_grads(grads[:-1]) if grads else []
+    return [last.new_zeros(()) if grad is None else grad.to_dense() if grad.is_sparse else grad for grad in grads]
+
+
+def backward(ctx: Any, operation: Operation, upstream: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     a, results, needed = restore(ctx, operation)
-    grads = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
+    if not (grads := given_grads(upstream)):
+        return (None,) * len(a)
     return completed(operation, a, grads, needed, operation.backward(ctx, a, results, grads, needed))
 
 

@@ -30,9 +30,16 @@ def _labels(a: Any) -> tuple[str, Tensor, int]:
     return "keep", rows.new_ones(rows.movedim(axis, 0).shape[1:], dtype=torch.bool), 0
 
 
+def counted_tokens(a: Any) -> Tensor:
+    """Those of a linear head's call that are not ignored."""
+    _, labels, ignored = _labels(a)
+    counted = labels != ignored
+    return counted.any(-1) | (counted.shape[-1] == 0) if counted.dim() == a.hidden.dim() else counted
+
+
 def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
     """Raises on every rank or on none. Returns each rank's `classes`, which travel with the sizes."""
-    label_name, labels, ignored = _labels(a)
+    label_name, labels, _ = _labels(a)
     hidden, has_indices = getattr(a, "hidden", None), not labels.is_floating_point()
     rows = math.prod(size for d, size in enumerate(labels.shape) if has_indices or d != a.axis % labels.dim())
     own = torch.tensor([classes, rows], device=labels.device)
@@ -44,8 +51,7 @@ def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
     all_labels = gather(labels.long(), group)
     differences = {label_name: (all_labels != all_labels[0]).any()}
     if hidden is not None:
-        counted = labels != ignored
-        counted = counted.any(-1) if counted.dim() == hidden.dim() else counted
+        counted = counted_tokens(a)
         if hidden.shape[:-1] == counted.shape:  # else the operation says what is wrong
             differences["hidden states"] = _hidden_states_differ(hidden.detach(), counted, group)
     for what, differs in zip(differences, torch.stack(list(differences.values())).tolist(), strict=True):

@@ -18,7 +18,7 @@ from sumexp._torch.distillation import DISTILLATION
 from sumexp._torch.formulas import reduced_dims
 from sumexp._torch.fully_sharded import gather_parameters
 from sumexp._torch.inference import check
-from sumexp._torch.linear_head import OPERANDS, LinearLoss
+from sumexp._torch.linear_head import LinearLoss
 from sumexp._torch.meshes import local_part, mesh_of
 from sumexp._torch.operation import PLAIN_TYPES, Arguments, Operation, as_tuple
 
@@ -56,10 +56,12 @@ class _ShardedLoss(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        operation = ctx.operation
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        operation, grads = ctx.operation, autograd.given_grads(upstream)
         a, _, needed = autograd.restore(ctx, operation)
-        if isinstance(operation, LinearLoss):
+        if not grads:
+            found = {}
+        elif isinstance(operation, LinearLoss):
             found = operation.finish(ctx, a, grads, needed, ctx.vocabulary)
             if "hidden" in found:
                 dist.all_reduce(found["hidden"], group=ctx.vocabulary.group)
@@ -72,7 +74,7 @@ class _ShardedLoss(torch.autograd.Function):
 def _class_dims(operation: Operation, a: Arguments) -> dict[str, int]:
     """The arguments that are sharded, each with its dimension of classes. The first one leads."""
     if isinstance(operation, LinearLoss):
-        return {"weight": 0, "bias": 0}
+        return dict.fromkeys(("weight", "bias", "teacher_weight", "teacher_bias"), 0)
     dims = reduced_dims(a.axis, a.logits.dim())
     if len(dims) != 1 or (type(a.axis) is int and a.axis not in (dims[0], dims[0] - a.logits.dim())):
         check(operation, a)  # which names the fault
@@ -89,7 +91,7 @@ def _class_dims(operation: Operation, a: Arguments) -> dict[str, int]:
 def _run(operation: Operation, a: Arguments, vocabulary: Vocabulary) -> Any:
     learned = zip(operation.parameters, a, strict=True)
     needed = [name for name, x in learned if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()]
-    if others := [name for name in needed if name not in ("logits", *OPERANDS)]:
+    if others := [name for name in needed if name not in operation.definition.differentiates]:
         raise NotImplementedError(f"{operation.name}: over a sharded vocabulary, {others[0]} cannot have a gradient")
     return _ShardedLoss.apply(operation, vocabulary, needed, *a)  # type: ignore[no-untyped-call]
 

@@ -2,7 +2,7 @@
 
 #include "core/checks.hpp"
 #include "rows/row_ops.hpp"
-#include "runtime/devices.hpp"
+#include "rows/whole_states.hpp"
 #include "scores/options.hpp"
 #include "scores/reduction.hpp"
 
@@ -10,8 +10,6 @@ namespace sumexp {
 namespace {
 
 using namespace table;
-
-RowOp op_for(double beta) { return beta == 0 || beta == 1 ? RowOp::kl_divergence : RowOp::jensen_shannon; }
 
 // The kernels take it as a target among two classes, of which the first is ignored.
 void read_keep(RowCall& call, const View& keep) {
@@ -23,29 +21,11 @@ void read_keep(RowCall& call, const View& keep) {
   call.settings().classes = 2;
 }
 
-// Of the call's rows, from their places or from the states that it has read.
-Tensor states_of(RowCall call) {
-  Dims shape = call.row_shape();
-  shape.push_back(ops::state_fields(call.task().problem.op));
-  Tensor states = allocate(shape, View::c_strides(shape), call.accumulator(), call.device(), call.context());
-  call.write_rows(kStatesOut, states);
-  call.run();
-  return states;
-}
-
-Tensor whole_states_of(RowCall call, const GatherStates& gather) {
-  Tensor own = states_of(call);
-  if (!gather || call.context().explanation != nullptr) return own;
-  const Tensor all = gather(own);
-  call.read_states(all);
-  return states_of(call);
-}
-
 // Jensen-Shannon starts from the rows' states under KL. The call reads the returned ones when it runs.
 [[nodiscard]] std::optional<Tensor> take_prior(RowCall& call, const GatherStates& gather = {}) {
   const RowProblem& problem = call.task().problem;
   if (problem.op != RowOp::jensen_shannon || problem.states_in > 0) return std::nullopt;
-  Tensor prior = whole_states_of(call.as(RowOp::kl_divergence), gather);
+  Tensor prior = whole_states(call.as(RowOp::kl_divergence), {}, gather);
   call.bind(kPrior, buffer_of(prior), call.spread(prior.strides()));
   return prior;
 }
@@ -110,12 +90,12 @@ struct State : Distillation {
   void infer(Results& results) const {
     ShapeRule rule = rows_of(logits, options.axis, dtype());
     for (int d = 0; d < rule.rank; ++d) rule.dimensions[d].stride = nullptr;
-    results.declare(rule.add({nullptr, nullptr, ops::state_fields(op_for(options.beta))}));
+    results.declare(rule.add({nullptr, nullptr, ops::state_fields(divergence_for(options.beta))}));
   }
   void run(RowCall& call, Results& results) const {
     const GatherStates gather = shard ? shard->gather : nullptr;
     const std::optional<Tensor> prior = take_prior(call, gather);
-    results.deliver(0, whole_states_of(call, gather));
+    results.deliver(0, whole_states(call, {}, gather));
   }
 };
 
@@ -141,7 +121,7 @@ void Distillation::list(const Visitor& each) {
 }
 
 RowCall Distillation::check(const Context& context) const {
-  RowCall call(op_for(options.beta), logits, options.axis, dtype(), context);
+  RowCall call(divergence_for(options.beta), logits, options.axis, dtype(), context);
   check_floating(logits, "logits");
   check_floating(teacher_logits, "teacher_logits");
   check_same_shape(teacher_logits, logits.shape(), "teacher_logits");

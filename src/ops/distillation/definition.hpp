@@ -6,6 +6,10 @@
 
 namespace sumexp {
 
+inline RowOp divergence_for(double beta) {
+  return beta == 0 || beta == 1 ? RowOp::kl_divergence : RowOp::jensen_shannon;
+}
+
 struct Distillation {
   static constexpr table::Traits kTraits{"distillation_loss", "distillation_loss_backward", {"logits"}};
   View logits = table::unset();
