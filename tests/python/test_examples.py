@@ -28,3 +28,9 @@ def test_fine_tuning_follows_the_stock_loss(launcher):
     assert "largest difference" in run(
         *launcher, EXAMPLES / "finetune_causal_lm.py", "--steps=3", "--batch=1", "--length=32"
     )
+
+
+@pytest.mark.downloads
+def test_distillation_follows_the_plain_loss():
+    arguments = "--steps=2", "--batch=1", "--length=16", "--beta=0.5"
+    assert "largest relative difference" in run(EXAMPLES / "distil_gpt2.py", *arguments)
