@@ -19,7 +19,7 @@ struct HeadShard {
   std::int64_t first_class = 0;
   std::int64_t classes = 0;       // in the whole vocabulary
   std::int64_t most_classes = 0;  // of any holder, so that all take the same chunks
-  // Stacks every holder's states on a new first dimension, in the same order everywhere. Called once a chunk.
+  // Stacks every holder's states on a new first dimension, in the same order everywhere. All call it as often.
   std::function<Tensor(const Tensor& states)> gather;
 };
 
@@ -87,7 +87,7 @@ struct Teacher {
   std::optional<View> bias = {};
 };
 
-// As linear_cross_entropy. The temperature has no gradient.
+// As linear_cross_entropy. With a shard, the temperature has no gradient.
 LinearLoss linear_distillation_loss(const LinearHead& head, const Teacher& teacher,
                                     const DistillationOptions& options = {}, const HeadWanted& wanted = {},
                                     const Context& context = {});

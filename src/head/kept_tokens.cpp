@@ -86,12 +86,16 @@ Tensor KeptTokens::take(const View& input, const Dims& further) const {
   Dims whole = shape_;
   for (const std::int64_t size : further) whole.push_back(size);
   Tensor flat = reshape({input.broadcast_to(whole), nullptr}, with_first(shape_.product(), further), context_);
-  return is_packed() ? take_rows(flat, {}) : flat;
+  return is_packed() ? take_rows(with_dense_rows(flat), {}) : flat;
 }
 
 Tensor KeptTokens::take_marks(const View& marks) const {
   if (marks.rank() == 0) return {marks.restrided({count()}, {0}), nullptr};
   return take(marks, marks.rank() > shape_.size() ? Dims{marks.shape()[marks.rank() - 1]} : Dims{});
+}
+
+Tensor KeptTokens::with_dense_rows(const Tensor& matrix) const {
+  return matrix.select(0, 0).is_contiguous() ? matrix : contiguous(matrix, context_);
 }
 
 Tensor KeptTokens::take_rows(const View& matrix, const Slice& rows) const {
@@ -100,8 +104,7 @@ Tensor KeptTokens::take_rows(const View& matrix, const Slice& rows) const {
   Dims shape = matrix.shape();
   shape[0] = listed.size();
   Tensor packed = empty(shape, matrix.dtype(), device_, context_);
-  const bool has_dense_rows = matrix.select(0, 0).is_contiguous();
-  copy_rows(listed, packed, has_dense_rows ? matrix : contiguous(matrix, context_), true, context_);
+  copy_rows(listed, packed, matrix, true, context_);
   return packed;
 }
 

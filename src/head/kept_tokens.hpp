@@ -31,6 +31,8 @@ class KeptTokens {
   // The same for the marks, which always get a dimension of tokens.
   [[nodiscard]] Tensor take_marks(const View& marks) const;
   // Some of the kept tokens' rows of a matrix that has one for every token, and the reverse, if any are listed.
+  // Each row must then be dense.
+  [[nodiscard]] Tensor with_dense_rows(const Tensor& matrix) const;
   [[nodiscard]] Tensor take_rows(const View& matrix, const Slice& rows) const;
   void put_rows(const View& values, const Slice& rows, const View& matrix) const;
 

@@ -8,6 +8,8 @@
 
 namespace sumexp {
 
+inline std::int64_t length_of(const Slice& part) { return part.stop.value() - part.start.value(); }
+
 // The logits of some of the kept tokens, for some or all classes. Where they are not stored, they have no classes.
 struct HeadChunk {
   View logits;
@@ -38,7 +40,7 @@ class HeadLoss {
   [[nodiscard]] virtual RowCall row_call(const HeadChunk& chunk) const = 0;
 
   // For each kept token, from all their states.
-  [[nodiscard]] virtual Tensor temperature_gradient(const View& states);
+  [[nodiscard]] virtual Tensor temperature_gradient(const View& states) = 0;
 
   // Each has a row for each kept token. An upstream gradient may be 0-d.
   std::optional<Tensor> values;

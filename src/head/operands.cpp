@@ -21,8 +21,10 @@ Tensor as_matrix(const View& view, DType dtype, const Context& context) {
   return reshape(dense_copy(view, View::c_strides(view.shape()), dtype, context), shape);
 }
 
-Projection projection_of(const LinearHead& head, DType dtype, const Context& context) {
+Projection projection_of(const LinearHead& head, DType dtype, const KeptTokens& tokens) {
+  const Context& context = tokens.context();
   Projection projection{as_matrix(head.hidden, dtype, context), as_matrix(head.weight, dtype, context), {}};
+  if (tokens.listed()) projection.hidden = tokens.with_dense_rows(projection.hidden);
   if (head.bias) projection.bias = dense_copy(*head.bias, {1}, accumulator_for(dtype), context);
   return projection;
 }
@@ -99,11 +101,11 @@ HeadOperands::HeadOperands(const LinearHead& given, const KeptTokens& tokens, co
       dtype(product_dtype(given)),
       accumulator(accumulator_for(dtype)),
       shard(shard_of(given)),
-      student(projection_of(given, dtype, context)) {
+      student(projection_of(given, dtype, tokens)) {
   if (given_teacher != nullptr) {
     // Its logits must have the dtype of the student's.
     const DType own = given.dtype.value_or(product_dtype(*given_teacher));
-    teacher = projection_of(*given_teacher, accumulator_for(own) == accumulator ? own : accumulator, context);
+    teacher = projection_of(*given_teacher, accumulator_for(own) == accumulator ? own : accumulator, tokens);
   }
   if constexpr (gpu::kHasFusedMatmul) {
     const Device device = given.hidden.device();

@@ -9,8 +9,6 @@
 
 namespace sumexp {
 
-inline std::int64_t length_of(const Slice& part) { return part.stop.value() - part.start.value(); }
-
 // Some of the kept tokens.
 struct TokenBlock {
   Slice rows;

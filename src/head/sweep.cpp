@@ -44,15 +44,15 @@ class Passes {
   void take_gradients(const HeadGradients& sums) {
     sums_ = sums;
     const HeadWanted& wanted = sweep_.wanted;
-    // Exponentials serve only the gradient that they are proportional to.
-    if (saved_.reference && !fuses(wanted, false)) saved_.logits.reset();
     if (saved_.logits) {
       const bool is_fused = saved_.reference.has_value();
       const plan::HeadPass pass = plan::whole_pass(problem(wanted, is_fused));
       if (!saved_.states || saved_.logits->size() != pass.buffer_bytes) {
         fail(ErrorKind::value, "the saved logits are not those of this head");
       }
-      return run(pass, is_fused, {.gradient = true, .has_logits = true, .bias = sums.bias});
+      // Exponentials serve only the gradient that they are proportional to. Any other takes their place.
+      const bool has_logits = !is_fused || fuses(wanted, false);
+      return run(pass, is_fused, {.gradient = true, .has_logits = has_logits, .bias = sums.bias});
     }
 
     const bool is_fused = fuses(wanted, saved_.states.has_value());

@@ -151,6 +151,8 @@ def check_bad_input(own):
         target[-1, -1], target[0, :2] = 0, torch.tensor([-100, 5])
         with pytest.raises(ValueError, match="must have the same targets"):
             sx.linear_cross_entropy(hidden, weight[own], target.roll(RANK), **shared)
+        with pytest.raises(ValueError, match="must have the same hidden states of the teacher"):
+            sx.linear_distillation_loss(hidden, weight[own], hidden + RANK, weight[own], **shared)
         mine = hidden.detach().clone()
         mine[0, 0] = RANK  # an ignored token's state does not matter, and nor does rounding
         sx.linear_cross_entropy(mine * (1 + RANK * 1e-9), weight[own], target, **shared)

@@ -43,17 +43,20 @@ def test_matches_the_loss_of_whole_logits(device, rng):
     for name in ("bias", "teacher_bias"):
         if rng.random() < 0.4:
             given[name] = torch.randn(classes, device=device).to(dtype)
-    learned = [name for name in ("hidden", "weight", "bias") if name in given and rng.random() < 0.7]
+    if rng.random() < 0.5:
+        given["temperature"] = torch.rand(pick(rng, ((), tokens)), device=device) + 0.5
+    learned = [name for name in ("hidden", "weight", "bias", "temperature") if name in given and rng.random() < 0.7]
     for name in learned:
         given[name].requires_grad_()
     options = {
         "beta": pick(rng, BETAS),
-        "temperature": pick(rng, (1.0, 2.0, torch.rand(tokens, device=device) + 0.5)),
         "softcap": pick(rng, (None, None, 5.0)),
         "teacher_softcap": pick(rng, (None, None, 7.0)),
         "keep": pick(rng, (None, torch.rand(tokens, device=device) < 0.4)),
         "reduction": pick(rng, ("mean", "sum", "none")),
     }
+    if "temperature" not in given:
+        options["temperature"] = pick(rng, (1.0, 2.0))
     wide = widened(given)
     if options["keep"] is not None:
         options["keep"].view(-1)[0] = True
@@ -81,6 +84,15 @@ def test_a_class_that_both_find_impossible(device, dtype):
     loss = sx.linear_distillation_loss(hidden, next(weights), hidden, next(weights), beta=0.25)
     assert loss.item() == pytest.approx(0.0637164, abs=1e-6)
     assert torch.autograd.grad(loss, hidden)[0].isfinite().all()
+
+
+def test_a_float16_reverse_kl_with_a_steep_gradient(device):
+    hidden = torch.zeros(4096, 8, device=device, dtype=torch.float16, requires_grad=True)
+    weight = torch.eye(2, 8).to(hidden)
+    loss = sx.linear_distillation_loss(
+        hidden, weight, hidden, weight, teacher_bias=weight.new_tensor([0, -1e4]), beta=1
+    )
+    assert torch.autograd.grad(loss, hidden)[0][0, :2].tolist() == pytest.approx([-0.6104, 0.6104], abs=1e-3)
 
 
 @pytest.mark.parametrize("beta", BETAS)

@@ -86,7 +86,7 @@ def test_halves_match_float64(device, rng):
 @pytest.mark.parametrize("as_large", [False, True])
 def test_what_an_ignored_token_holds_has_no_effect(device, dtype, width, as_large):
     hidden, weight = leaf([[1] * width, [math.nan] * width], device, dtype), leaf([[0] * width] * 2, device, dtype)
-    temperature, target = leaf([1, 1], device), torch.tensor([0, -100], device=device)
+    temperature, target = leaf([1, 0], device), torch.tensor([0, -100], device=device)
     with forced_plan(as_large=as_large):
         loss = sx.linear_cross_entropy(hidden, weight, target, temperature=temperature)
         loss.backward()
@@ -196,6 +196,16 @@ def test_one_graph_serves_any_ignored_tokens(reduction):
             hidden.data.copy_(clean.masked_fill(is_ignored[:, None], math.nan))
             graph.replay()
             assert max(error(each, eager.double()) for each, eager in zip(captured, step(), strict=True)) < 3e-3
+
+
+@pytest.mark.gpu
+def test_kept_logits_and_the_gradient_of_an_entropy_share_the_workspace():
+    hidden, weight = (torch.randn(size, 64, device="cuda").bfloat16().requires_grad_() for size in (1792, 50257))
+    target = torch.randint(50257, (1792,), device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    results = sx.linear_token_logprobs(hidden, weight, target, return_entropy=True, workspace_bytes=200_000_000)
+    sum(results).sum().backward()
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 200e6 + 40e6
 
 
 @pytest.mark.gpu

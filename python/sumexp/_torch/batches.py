@@ -40,7 +40,7 @@ def counted_tokens(a: Any) -> Tensor:
 def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
     """Raises on every rank or on none. Returns each rank's `classes`, which travel with the sizes."""
     label_name, labels, _ = _labels(a)
-    hidden, has_indices = getattr(a, "hidden", None), not labels.is_floating_point()
+    has_indices = not labels.is_floating_point()
     rows = math.prod(size for d, size in enumerate(labels.shape) if has_indices or d != a.axis % labels.dim())
     own = torch.tensor([classes, rows], device=labels.device)
     sizes, row_counts = gather(own, group).T.tolist()
@@ -50,10 +50,10 @@ def check_batches(name: str, group: Any, a: Any, classes: int = 0) -> list[int]:
         return list(sizes)
     all_labels = gather(labels.long(), group)
     differences = {label_name: (all_labels != all_labels[0]).any()}
-    if hidden is not None:
-        counted = counted_tokens(a)
-        if hidden.shape[:-1] == counted.shape:  # else the operation says what is wrong
-            differences["hidden states"] = _hidden_states_differ(hidden.detach(), counted, group)
+    for field, what in (("hidden", "hidden states"), ("teacher_hidden", "hidden states of the teacher")):
+        hidden = getattr(a, field, None)
+        if hidden is not None and hidden.shape[:-1] == (counted := counted_tokens(a)).shape:  # else the call raises
+            differences[what] = _hidden_states_differ(hidden.detach(), counted, group)
     for what, differs in zip(differences, torch.stack(list(differences.values())).tolist(), strict=True):
         if differs:
             raise ValueError(

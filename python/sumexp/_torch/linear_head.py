@@ -1,4 +1,4 @@
-"""The linear forms of cross-entropy and token log-probabilities."""
+"""The linear forms of cross-entropy, token log-probabilities and distillation."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -20,8 +20,7 @@ from sumexp._torch.formulas import kept
 from sumexp._torch.inference import empty_results
 from sumexp._torch.operation import Arguments, Operation, as_tuple
 
-OPERANDS = ("hidden", "weight", "bias")
-LEARNED = (*OPERANDS, "temperature")  # what the kernels have gradients for
+LEARNED = ("hidden", "weight", "bias", "temperature")  # what the kernels have gradients for
 
 
 def _wanting(needed: Collection[str]) -> dict[str, Any]:
@@ -46,7 +45,7 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
         is_wide = bias is not None and bias.dtype == torch.float64
         dtype = torch.float64 if is_wide else torch.promote_types(hidden.dtype, weight.dtype)
     wide = torch.promote_types(dtype, torch.float32)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
         logits = hidden.to(dtype).to(wide) @ weight.to(dtype).to(wide).T
     return logits if bias is None else logits + bias.to(wide)
 
@@ -90,8 +89,9 @@ class LinearLoss(Operation):
         self, ctx: Any, a: Arguments, grads: Sequence[Tensor], needed: Collection[str], vocabulary: object = None
     ) -> dict[str, Tensor]:
         """The backward pass on real memory, from whatever `forward` left."""
-        early, ctx.early = ctx.early, {}  # handed over once, since its gradients are scaled in place
-        internal = early if runs_once(ctx, a.hidden) else {name: early.get(name) for name in ("states", "tokens")}
+        # The rest is written over, and so handed over once. These stay, also for a graph that replays this pass.
+        early, ctx.early = ctx.early, {name: ctx.early[name] for name in ("states", "tokens")}
+        internal = early if runs_once(ctx, a.hidden) else ctx.early
         arguments = self.backward_arguments(a, grads, **_wanting(needed))
         if not _wanted(arguments):
             return {}
@@ -147,7 +147,7 @@ def trace(name: str, given: dict[str, Any]) -> Any:
         if given.get("reduction", "none") == "none":
             is_early = learned == ["hidden"] and not has_several
         else:
-            is_early = all(f"wants_{each}" in NAMES[f"{name}_with_gradients"] for each in learned)
+            is_early = all(each in LEARNED for each in learned)
         if is_early and (given["dtype"] or torch.promote_types(hidden.dtype, given["weight"].dtype)) != torch.float16:
             name, named = f"{name}_with_gradients", {**given, **_wanting(learned)}
             return call(name, tuple(named[each] for each in NAMES[name]))[0]

@@ -108,7 +108,7 @@ def _run_on_mesh(operation: Operation, a: Arguments, dims: dict[str, int], mesh:
         return local_part(value, mesh, wanted)
 
     own = operation.arguments(map(local, operation.parameters, a))
-    if any(type(getattr(a, name, None)) in PLAIN_TYPES for name in ("target", "keep", "hidden")):
+    if any(type(getattr(a, name, None)) in PLAIN_TYPES for name in ("target", "keep", "hidden", "teacher_hidden")):
         for group in mesh.get_all_groups():  # nothing says that a plain tensor is replicated
             check_batches(operation.name, group, own)
     if along is None:

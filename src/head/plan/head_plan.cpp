@@ -14,6 +14,7 @@ constexpr std::int64_t kFewShares = 3;
 constexpr std::int64_t kMostShares = 7;
 // With fewer, a matmul spends more time on the float32 sums that it adds to than on its products.
 constexpr std::int64_t kFewestClasses = 2048;
+constexpr std::int64_t kFewestTokens = 768;
 
 // The most of `fitting` lines that make whole tiles of a matmul.
 std::int64_t unit_within(std::int64_t fitting, std::int64_t band) {
@@ -102,7 +103,10 @@ HeadPlan plan_head(const HeadProblem& problem) {
   if (sum_bytes <= budget / 2) return {planner.summing_widely(problem.classes), {}};
   if (problem.has_states && planner.is_accurate(blocks, kMostShares)) return {{}, blocks};
   if (planner.is_accurate(rows, kMostShares)) return {rows, {}};
-  if (sum_bytes <= budget / 4 * 3) return {planner.summing_widely(problem.classes), {}};
+  if (sum_bytes < budget) {
+    const HeadPass widely = planner.summing_widely(problem.classes);
+    if (widely.tokens >= kFewestTokens) return {widely, {}};
+  }
 
   rows.takes_weight = false;
   if (planner.is_accurate(blocks, kMostShares)) {

@@ -1,3 +1,4 @@
+#include "core/layout.hpp"
 #include "head/sm90/epilogues.cuh"
 #include "ops/cross_entropy/math.hpp"
 #include "ops/token_logprobs/math.hpp"
@@ -118,7 +119,7 @@ Tensor factor_gradient(const FusedLogits& logits, const Exponentials& exponentia
   const Device device = states.device();
   const DeviceGuard guard(device);
   const std::int64_t tokens = states.shape()[0];
-  const std::int64_t bands = (tokens + plan::kBandTokens - 1) / plan::kBandTokens;
+  const std::int64_t bands = ceil_div<std::int64_t>(tokens, plan::kBandTokens);
   Tensor factors = scratch(tokens, DType::float32, device, context);
   const Tensor unfit = scratch(bands, DType::boolean, device, context);
   const Factoring factoring{rows_of(logits),

@@ -19,7 +19,7 @@
 // A persistent matmul around CUTLASS's main loop. One warp loads. Two warpgroups take tiles in turn, so that each runs
 // its epilogue while the other has the tensor cores. An epilogue is a struct with:
 //
-//   kHeads                      how many heads' tiles of the same tokens and classes it takes, one after the other
+//   kHeads                      how many heads' tiles of the same tokens and classes it takes in one turn
 //   kStages, kSparePackets      the shared memory of the main loop, and that of each thread for the epilogue
 //   Record                      what the thread that owns a row keeps of it, in shared memory
 //   skips(band)                 whether a band of tokens is left out
@@ -133,6 +133,11 @@ struct FusedMatmul {
   plan::TileSchedule schedule;
   Epilogue epilogue;
 
+  // The stages that a warpgroup uses up in one turn.
+  [[nodiscard]] __device__ __forceinline__ int turn_depth() const {
+    return heads.front().depth() + (Epilogue::kHeads == 2 ? heads.back().depth() : 0);
+  }
+
   // Calls `visitor(run, tile)`, with this block's tile of the run's tokens.
   template <class Visitor>
   __device__ __forceinline__ void for_each_run(Visitor&& visitor) const {
@@ -148,11 +153,11 @@ struct FusedMatmul {
     Loop loop;
     auto stage = cutlass::make_producer_start_state<Pipeline>();
     for_each_run([&](const plan::TileRun& run, int token_tile) SUMEXP_INLINE_LAMBDA {
-      constexpr int kTurns = Epilogue::kHeads * plan::kTileGroups;
+      constexpr int kEach = Epilogue::kHeads * plan::kTileGroups;
       SUMEXP_NO_UNROLL
-      for (int turn = run.first_step * kTurns; turn < run.end_step * kTurns; ++turn) {
-        const LogitOperands<Loop>& head = heads[turn / plan::kTileGroups % Epilogue::kHeads];
-        const int tile = turn / kTurns * plan::kTileGroups + turn % plan::kTileGroups;
+      for (int index = run.first_step * kEach; index < run.end_step * kEach; ++index) {
+        const LogitOperands<Loop>& head = heads[index % Epilogue::kHeads];
+        const int tile = index / Epilogue::kHeads;
         const int depth = head.depth();
         loop.load(head.copies, pipeline, stage, loop.load_init(head.shape(), head.copies),
                   cute::make_coord(token_tile, tile, cute::_, 0), cute::make_coord_iterator(depth), depth, 0,
@@ -168,6 +173,7 @@ struct FusedMatmul {
     const int thread = static_cast<int>(threadIdx.x) % kGroupThreads;
     auto* const records = &shared.records[threadIdx.x / kQuad * kQuad];
     typename Loop::PipelineState stage;
+    stage.advance(group * turn_depth());
     for_each_run([&](const plan::TileRun& run, int token_tile) SUMEXP_INLINE_LAMBDA {
       LogitTile tile{nullptr, token_tile * plan::kTileTokens + thread / 32 * 16, 0, shared.staging[threadIdx.x / 32],
                      shared.spare.data() + threadIdx.x};
@@ -181,13 +187,12 @@ struct FusedMatmul {
           const LogitOperands<Loop>& head = heads[index];
           auto sums =
               cute::partition_fragment_C(typename Loop::TiledMma{}, cute::take<0, 2>(typename Loop::TileShape{}));
-          stage.advance(group * head.depth());
-          turns.wait();
+          if (index == 0) turns.wait();
           loop.mma(pipeline, stage, sums, head.depth(), thread, shared.tiles, head.copies);
-          turns.arrive();
+          if (index + 1 == Epilogue::kHeads) turns.arrive();
           loop.mma_tail(pipeline, stage, head.depth());
           cute::warpgroup_fence_operand(sums);
-          stage.advance((plan::kTileGroups - group) * head.depth());
+          stage.advance(index + 1 == Epilogue::kHeads ? head.depth() + turn_depth() : head.depth());
           tile.accumulators = sums.data();
           tile.first_class = step * plan::kStepClasses + group * plan::kTileClasses;
           head.complete(tile);

@@ -28,7 +28,7 @@ class PairRoute : public Route {
           tasks_.gradient ? std::optional(held(block.size(), width, head_.dtype).slice(0, in_block)) : std::nullopt);
     });
     if (!tasks_.gradient) return std::nullopt;
-    const LogitGradient gradient{held(block.size(), width, head_.dtype)};
+    LogitGradient gradient{held(block.size(), width, head_.dtype)};
     add_to_bias(gradient, classes);
     return gradient;
   }

@@ -23,6 +23,7 @@ class TargetCall : public HeadCall {
   }
   [[nodiscard]] Loss over_all_logits() const {
     Loss loss{check_head(head), target_, options_};
+    loss.options.temperature = temperature_to_check();
     if (is_floating(target_.dtype())) fail(ErrorKind::type, "target must be class indices, not ", target_.dtype());
     if (options_.axis != -1 || options_.shard || options_.mask) {
       fail(ErrorKind::value, "the options' axis, shard and mask must stay unset");
@@ -83,7 +84,6 @@ class LogprobsCall : public TargetCall<Logprobs, HeadLogprobs> {
   }
 };
 
-constexpr std::array kLearned = {"hidden", "weight", "bias", "temperature"};
 constexpr Traits kLoss{"linear_cross_entropy", "linear_cross_entropy_backward", kLearned};
 constexpr Traits kLossWithGradients{
     .name = "linear_cross_entropy_with_gradients", .has_several_results = true, .name_in_errors = kLoss.name};

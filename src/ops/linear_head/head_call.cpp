@@ -37,10 +37,7 @@ Tensor quotient(const Numbers& dividend, const Numbers& divisor, Device device, 
     fill(scalar, &value, context);
     return scalar;
   }
-  const auto operand = [](const Numbers& each) {
-    return each.array() ? Operand(*each.array()) : Operand(each.number());
-  };
-  return divide(operand(dividend), operand(divisor), context);
+  return divide(operand_of(dividend), operand_of(divisor), context);
 }
 
 // Divided by the number of tokens, a float16 gradient of the logits would round to zero. So it is taken for this
@@ -77,9 +74,7 @@ void HeadCall::list_wanted(const Visitor& each, int revision) {
   each({"wants_hidden", &wanted.hidden, Role::plain, revision});
   each({"wants_weight", &wanted.weight, Role::plain, revision});
   each({"wants_bias", &wanted.bias, Role::plain, revision});
-  if (teacher() == nullptr) {
-    each({"wants_temperature", &wanted.temperature, Role::plain, revision == kInternal ? kInternal : 2});
-  }
+  each({"wants_temperature", &wanted.temperature, Role::plain, revision == kInternal ? kInternal : 2});
   each({"vocabulary", &head.shard, Role::shared, kInternal});
 }
 
@@ -87,21 +82,29 @@ void HeadCall::list_saved(const Visitor& each) {
   for (const auto& [name, tensor] : fields_of(saved)) each({name, tensor, Role::shared, kInternal});
 }
 
+Numbers HeadCall::temperature_to_check() const {
+  const View* array = temperature().array();
+  if (array == nullptr) return temperature();
+  return description(array->dtype(), array->shape(), array->strides(), array->device());
+}
+
 void HeadCall::check_wanted() const {
   if (wanted.bias && !head.bias) fail(ErrorKind::value, "there is no bias to take the gradient of");
 }
 
 // A token's upstream gradient commutes with its hidden gradient, but not with any sum over tokens.
+bool HeadCall::commutes_with_upstream() const {
+  return is_reduced() || (!wanted.weight && !wanted.bias && further_sizes().empty());
+}
+
 bool HeadCall::takes_early() const {
-  const bool is_per_token = !wanted.weight && !wanted.bias && further_sizes().empty();
-  const bool has_headroom =
-      product_dtype(head) != DType::float16 || temperature().array() == nullptr || temperature().array()->size() == 1;
-  return needs_matmul(wanted) && (is_reduced() || is_per_token) && has_headroom && can_take_early(head, wanted);
+  const bool has_one_temperature = temperature().array() == nullptr || temperature().array()->size() == 1;
+  const bool has_headroom = product_dtype(head) != DType::float16 || (has_one_temperature && has_bounded_gradient());
+  return needs_matmul(wanted) && commutes_with_upstream() && has_headroom && can_take_early(head, wanted);
 }
 
 void HeadCall::check_early() const {
-  const bool is_per_token = !wanted.weight && !wanted.bias && !wanted.temperature && further_sizes().empty();
-  if (!(is_reduced() || is_per_token) || product_dtype(head) == DType::float16) {
+  if (!commutes_with_upstream() || (wanted.temperature && !is_reduced()) || product_dtype(head) == DType::float16) {
     fail(ErrorKind::value,
          "gradients in the forward pass need a reduction or a frozen head, and products that are not float16");
   }
@@ -144,8 +147,8 @@ Tensor HeadCall::temperature_gradient(const KeptTokens& tokens, HeadLoss& loss,
                                       const std::optional<Tensor>& states) const {
   const Context& context = tokens.context();
   const Tensor each = zeros(tokens.shape(), accumulator(), head.hidden.device(), context);
-  if (states) {  // else there are no tokens
-    const Tensor kept = loss.temperature_gradient(*states);
+  if (tokens.count() > 0 && context.explanation == nullptr) {
+    const Tensor kept = loss.temperature_gradient(states.value());
     tokens.is_packed() ? tokens.spread(kept, each) : copy_elements(kept, tokens.part_of(each), context);
   }
   return sum_to(each, temperature().array() != nullptr ? temperature().array()->shape() : Dims{}, context);

@@ -9,6 +9,10 @@
 // definitions.
 namespace sumexp {
 
+inline Operand operand_of(const Numbers& numbers) {
+  return numbers.array() != nullptr ? Operand(*numbers.array()) : Operand(numbers.number());
+}
+
 class HeadCall {
  public:
   HeadCall() = default;
@@ -35,6 +39,8 @@ class HeadCall {
   // Of the values, after the tokens' own.
   [[nodiscard]] virtual Dims further_sizes() const { return {}; }
   [[nodiscard]] virtual const LinearHead* teacher() const { return nullptr; }
+  // Whether a logit's gradient is at most about the inverse of the temperature.
+  [[nodiscard]] virtual bool has_bounded_gradient() const { return true; }
   // Drops the ignored tokens.
   virtual void choose(KeptTokens& tokens, std::int64_t work) const = 0;
   [[nodiscard]] virtual std::unique_ptr<HeadLoss> loss_of(const KeptTokens& tokens) const = 0;
@@ -42,6 +48,8 @@ class HeadCall {
   void list_operands(const table::Visitor& each);
   void list_wanted(const table::Visitor& each, int revision);
   void list_saved(const table::Visitor& each);
+  // Without an array's values, since only those of the kept tokens count. Their chunks check them.
+  [[nodiscard]] Numbers temperature_to_check() const;
   void check_wanted() const;
   // That the forward pass can give the wanted gradients, in their final form.
   void check_early() const;
@@ -57,6 +65,7 @@ class HeadCall {
 
  private:
   [[nodiscard]] bool is_reduced() const { return reducing().reduction != Reduction::none; }
+  [[nodiscard]] bool commutes_with_upstream() const;
   [[nodiscard]] bool takes_early() const;
   [[nodiscard]] KeptTokens kept_tokens(const Context& context) const;
   [[nodiscard]] Numbers divisor(const KeptTokens& tokens) const;
@@ -67,6 +76,8 @@ class HeadCall {
 
 HeadSaved saved_in(const table::Results& results);
 HeadGradients gradients_in(table::Results results, const HeadWanted& wanted);
+
+inline constexpr std::array kLearned = {"hidden", "weight", "bias", "temperature"};
 
 // `Call` has `list_loss(each)`, `check_loss(context, with_grads)` and `infer_values(results)`.
 template <class Call, const table::Traits& kOwnTraits>
