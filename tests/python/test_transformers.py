@@ -169,6 +169,15 @@ def test_a_compiled_model_follows_later_changes():
     assert_close(compiled.eval()(**batch()).logits, stock.eval()(**batch()).logits)
 
 
+@pytest.mark.parametrize("is_before", [True, False], ids=["before", "after"])
+def test_a_head_that_is_compiled_alone(is_before):
+    torch.compiler.reset()
+    model = patch(tiny()) if is_before else tiny()
+    model.lm_head = torch.compile(model.lm_head, backend="aot_eager")
+    assert_same_step(patch(model), tiny())
+    assert_close(model.eval()(**batch()).logits, tiny()(**batch()).logits)
+
+
 def test_a_graph_break_between_head_and_loss():
     """The compiler's own form of nn.CrossEntropyLoss takes only tensors."""
     torch.compiler.reset()
@@ -305,6 +314,22 @@ def test_token_logprobs_of_a_padded_completion():
     torch.compiler.reset()
     for function in (token_logprobs, torch.compile(token_logprobs, fullgraph=True, backend="aot_eager")):
         assert_close(function(patched, tokens, completion, attention_mask=mask), expected[:, -4:])
+
+
+def test_token_logprobs_of_embeddings():
+    model, tokens = patch(tiny()), batch()["input_ids"]
+    embeddings = model.get_input_embeddings()(tokens)
+    found = token_logprobs(model, None, tokens[:, -3:], inputs_embeds=embeddings, logits_to_keep=4)
+    assert_close(found, token_logprobs(model, tokens)[:, -3:])
+    with pytest.raises(TypeError, match="and `target`"):
+        token_logprobs(model, None, inputs_embeds=embeddings)
+
+
+@pytest.mark.parametrize("kept", [3, torch.arange(4)], ids=["too few", "others"])
+def test_token_logprobs_needs_the_last_logits(kept):
+    tokens = batch()["input_ids"]
+    with pytest.raises(ValueError, match="logits_to_keep"):
+        token_logprobs(patch(tiny()), tokens, tokens[:, -3:], logits_to_keep=kept)
 
 
 def test_bad_calls():

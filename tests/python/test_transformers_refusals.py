@@ -137,13 +137,23 @@ def test_a_forward_that_goes_around_the_head():
     model = patch(tiny())
     model.get_output_embeddings = lambda: model.spare
     model.spare = nn.Linear(16, VOCABULARY)
-    with pytest.raises(UnsupportedModelError, match="do not come from calling its head"):
+    with pytest.raises(UnsupportedModelError, match="do not come from calling"):
         model(**batch())
 
 
 def test_a_head_that_runs_without_gradients():
     model = patch(tiny())
     model.lm_head.forward = torch.no_grad()(model.lm_head.forward)
+    with pytest.raises(UnsupportedModelError, match="gradients off"):
+        model(**batch())
+
+
+@pytest.mark.parametrize(
+    "function", [torch.no_grad()(lambda x: x * 2), lambda x: x + torch.no_grad()(lambda: x * 2)()], ids=["all", "part"]
+)
+def test_logits_that_are_cut_from_their_graph_after_the_head(function):
+    model = patch(tiny())
+    after_head(function)(model)
     with pytest.raises(UnsupportedModelError, match="gradients off"):
         model(**batch())
 

@@ -41,7 +41,8 @@ def test_trainer_with_accumulation(settings, tmp_path, device):
     found, expected = (train(each, tmp_path, device, **settings) for each in (patched, stock))
     assert (found[0], expected[0]) == (False, True)
     tolerance = 5e-2 if "bf16" in settings else 1e-4
-    assert_close(found[1:], expected[1:], rtol=tolerance, atol=tolerance)
+    assert_close(found[1], expected[1], rtol=tolerance / 5, atol=0)
+    assert (found[2] - expected[2]).norm() <= tolerance / 2 * expected[2].norm()  # single logits stray in bfloat16
     assert_close(patched.state_dict(), stock.state_dict(), rtol=0, atol=tolerance / 10)
 
 
@@ -68,6 +69,34 @@ def test_the_hooks_of_a_device_map():
         hook = accelerate.hooks.AlignDevicesHook("cpu", io_same_device=module is model)
         accelerate.hooks.add_hook_to_module(module, hook)
     assert_same_step(patch(model), stock)
+
+
+def without_mixed_precision(model):
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    return accelerator.unwrap_model(patch(accelerator.prepare(model)), keep_fp32_wrapper=False)
+
+
+def without_a_device_map(model):
+    accelerate.hooks.add_hook_to_module(model, accelerate.hooks.ModelHook())
+    return accelerate.hooks.remove_hook_from_module(patch(model))
+
+
+@pytest.mark.parametrize("unwrapped", [without_mixed_precision, without_a_device_map])
+def test_undoing_an_earlier_wrapper_takes_the_patch_off(unwrapped):
+    model = unwrapped(tiny())
+    assert torch.equal(model(**batch()).logits, tiny()(**batch()).logits)
+    with pytest.raises(ValueError, match="replaced after patch"):
+        token_logprobs(model, batch()["input_ids"])
+    assert_same_step(patch(model), tiny())
+
+
+def test_regional_compilation_runs_its_own_copy():
+    torch.compiler.reset()
+    patched, stock = twins(tiny(num_hidden_layers=2))
+    compiled = accelerate.utils.compile_regions(patched, backend="eager")
+    for _ in range(2):
+        assert_close(compiled.eval()(**batch()).logits, stock.eval()(**batch()).logits)
+        assert_same_step(compiled.train(), stock.train())
 
 
 def adapted(model, **settings):
@@ -140,8 +169,12 @@ def test_prompt_tuning_keeps_tokens_aligned():
     assert_same_gradients(gradients(patched), gradients(stock))
 
 
-def test_dora_on_the_head_is_refused():
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"target_modules": ["q_proj"], "trainable_token_indices": [5]}], ids=" ".join
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_other_adapters_of_the_head_are_refused(settings):
     with pytest.raises(UnsupportedModelError):
-        patch(adapted(untied(), use_dora=True))
+        patch(adapted(tiny(tie_word_embeddings=True), **settings))
     with pytest.raises(UnsupportedModelError):
-        adapted(patch(untied()), use_dora=True)(**batch())
+        adapted(patch(tiny(tie_word_embeddings=True)), **settings)(**batch())

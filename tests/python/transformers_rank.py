@@ -1,4 +1,4 @@
-"""One rank of test_sharded.py: a patched model under DDP and FSDP2 gets the stock gradient of all ranks' batches."""
+"""One rank of test_sharded.py: a patched model under DDP and FSDP gets the stock gradient of all ranks' batches."""
 
 import itertools
 import sys
@@ -8,7 +8,8 @@ import peft
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -60,6 +61,19 @@ def check(wrap, head, is_patched_first, tolerance=1e-5):
     assert_same_gradients(found, gradients(stock), 10 * tolerance)
 
 
+def check_fsdp1(head):
+    """With a unit for each linear layer, as PEFT's policy makes for those that learn. All ranks take one batch."""
+    stock, inputs = build(head), batch(0, kind)
+    policy, device = ModuleWrapPolicy([torch.nn.Linear]), stock.device
+    model = FullyShardedDataParallel(
+        patch(build(head)), auto_wrap_policy=policy, device_id=device, use_orig_params=True
+    )
+    for each in (model, stock):
+        each(**inputs).loss.backward()
+    with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+        assert_same_gradients(gradients(model), gradients(stock), 1e-4)
+
+
 def head_alone(model):
     return [model.lm_head]
 
@@ -72,4 +86,6 @@ for head, is_patched_first in itertools.product(("tied", "own", "adapter"), (Tru
         check(sharded(lambda model: [[model.model.norm, model.lm_head]]), head, is_patched_first)
 check(sharded(lambda model: [[model.model.embed_tokens, model.model.norm, model.lm_head]]), "tied", True)
 check(sharded(head_alone, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)), "own", True, 1e-2)
+check_fsdp1("own")
+check_fsdp1("adapter")
 dist.destroy_process_group()

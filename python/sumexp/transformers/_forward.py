@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sumexp import _torch_private as private
-from sumexp.transformers._head import call_without_logits, logits_in, release, without_logits
+from sumexp.transformers._head import call_without_logits, hook_head, logits_in, release, without_logits
 
 STATE = "_sumexp_patch"
 # A keyword of a call, which wrappers such as DDP pass on. The call returns this function of the logits.
@@ -49,18 +49,21 @@ def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return stock()
 
 
-class _Method:
-    """`_forward`, bound to a model and with the stock signature. A true bound method would not survive pickling."""
+class _Method(functools.partial[Any]):
+    """`_forward`, bound to a model and with the stock signature.
 
-    def __init__(self, model: Any) -> None:
-        self.__self__ = model
+    A true bound method would not survive pickling. Accelerate knows to bind a partial anew in its shallow copies.
+    """
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self.__self__, *args, **kwargs)
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__code__", "__name__", "__qualname__"):  # which torch.export, for one, takes for granted
             return getattr(type(self.__self__).forward, name)
+        if name == "__wrapped__" and (own := getattr(self.__self__, STATE).own_forward) is not None:
+            return own  # Accelerate follows these to take its mixed precision off
         raise AttributeError(name)
 
     @property
@@ -82,7 +85,7 @@ def _replicate(model: Any) -> Any:
     """DataParallel's replicas are shallow copies, whose forward would be the original's."""
     replica = getattr(type(model), private.REPLICATE_METHOD)(model)
     if isinstance(replica.forward, _Method):
-        replica.forward = _Method(replica)
+        replica.forward = _Method(_forward, replica)
     return replica
 
 
@@ -90,14 +93,23 @@ def is_installed(model: Any) -> bool:
     return STATE in vars(model) and getattr(model, STATE).is_on
 
 
+def forget_if_displaced(model: Any) -> None:
+    """A library that undoes its own earlier wrapping of `forward` puts the stock method back, over ours."""
+    inner = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, _Method))
+    if getattr(inner, "__func__", inner) is inspect.unwrap(type(model).forward):
+        for name in (STATE, private.REPLICATE_METHOD):
+            vars(model).pop(name, None)
+
+
 def install(model: Any) -> None:
+    hook_head(model)
     if STATE in vars(model):
         getattr(model, STATE).is_on = True
         return
     names = list(inspect.signature(type(model).forward).parameters)[1:]
     setattr(model, STATE, _State(vars(model).get("forward"), names.index("labels") if "labels" in names else None))
     setattr(model, private.REPLICATE_METHOD, functools.partial(_replicate, model))
-    model.forward = _Method(model)
+    model.forward = _Method(_forward, model)
 
 
 def uninstall(model: Any) -> None:

@@ -15,7 +15,7 @@ from sumexp.transformers._logits import HeadInput, Logits
 
 class _Call(threading.local):
     def __init__(self) -> None:
-        self.head: nn.Module | None = None
+        self.layer_ids: tuple[int, ...] = ()  # the compiler fails on a module that it reaches in two ways
         self.copies_weight = False
 
 
@@ -30,7 +30,7 @@ def output_layers(head: nn.Module | None) -> list[nn.Linear]:
 
 
 def _stand_in_for_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if _call.head is None or not args or not any(layer is each for each in _call.head.modules()):
+    if not args or id(layer) not in _call.layer_ids:
         return None
     # An adapter's first factor looks like an output layer if its rank is the size of the vocabulary.
     hidden = args[0].computed() if isinstance(args[0], Logits) else args[0]
@@ -46,12 +46,17 @@ def _modules_above(head: nn.Module, module: nn.Module) -> list[nn.Module] | None
     return None
 
 
+def _is_of_fsdp(x: object) -> bool:
+    return (getattr(x, "__module__", None) or "").startswith("torch.distributed.fsdp")
+
+
 def _foreign_hooks_and_fsdp(model: Any, head: nn.Module) -> tuple[bool, bool]:
     layers = set(output_layers(head))
     givers = [each for each in head.modules() if not layers.isdisjoint(each.modules())]
-    hooks = [hook for each in givers + (_modules_above(head, model) or []) for hook in private.output_hooks(each)]
-    of_fsdp = [(getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp") for hook in hooks]
-    return not all(of_fsdp), any(of_fsdp)
+    givers += _modules_above(head, model) or []
+    hooks = [hook for each in givers for hook in private.output_hooks(each)]
+    # FSDP2 hooks a module, and FSDP1 wraps it.
+    return not all(map(_is_of_fsdp, hooks)), any(map(_is_of_fsdp, hooks + givers))
 
 
 def objection_to_head(model: Any) -> str | None:
@@ -71,34 +76,39 @@ def storage_address(x: Any) -> int:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _prepare(model_id: int, head_id: int) -> tuple[str | None, bool]:
-    """Gives any objection, and whether FSDP may free the head's weight before the loss is taken.
+def _prepare(model_id: int, head_id: int) -> tuple[str | None, tuple[int, ...], bool]:
+    """Gives any objection, the output layers' ids, and whether FSDP may free the head's weight before the loss.
 
     It runs before every call, since the head may have been replaced, wrapped or hooked. torch.compile cannot trace the
     adding of a hook, and so runs it while tracing. That takes constants, hence the ids, which it also guards.
     """
     model, head = (ctypes.cast(each, ctypes.py_object).value for each in (model_id, head_id))
     if objection := objection_to_head(model):
-        return objection, False
+        return objection, (), False
     with _preparing:
         for layer in output_layers(head):
             if private.input_hooks(layer)[-1:] != [_stand_in_for_input]:  # last, so that the others get tensors
                 private.remove_input_hook(layer, _stand_in_for_input)
                 layer.register_forward_pre_hook(_stand_in_for_input)
-    return None, _foreign_hooks_and_fsdp(model, head)[1]
+    return None, tuple(map(id, output_layers(head))), _foreign_hooks_and_fsdp(model, head)[1]
 
 
 def call_without_logits(model: Any, forward: Callable[[], Any]) -> Any:
     head = model.get_output_embeddings()
-    objection, copies_weight = _prepare(id(model), id(head))
+    objection, layer_ids, copies_weight = _prepare(id(model), id(head))
     if objection:
         raise refusal(objection)
-    before = _call.head, _call.copies_weight
+    before = _call.layer_ids, _call.copies_weight
     try:
-        _call.head, _call.copies_weight = head, copies_weight
+        _call.layer_ids, _call.copies_weight = layer_ids, copies_weight
         return forward()
     finally:
-        _call.head, _call.copies_weight = before
+        _call.layer_ids, _call.copies_weight = before
+
+
+def hook_head(model: Any) -> None:
+    """The compiler would not notice a hook that came after it had traced the head, as for an evaluation."""
+    _prepare(id(model), id(model.get_output_embeddings()))
 
 
 def release(model: nn.Module) -> None:
@@ -111,7 +121,7 @@ def logits_in(outputs: Any) -> Logits:
     for each in parts:
         if isinstance(each, Logits):
             return each
-    raise refusal("the logits that it returns do not come from calling its head, `get_output_embeddings()`")
+    raise refusal("the logits that it returns do not come from calling an nn.Linear of `get_output_embeddings()`")
 
 
 def without_logits(outputs: Any) -> Any:

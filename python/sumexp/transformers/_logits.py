@@ -103,6 +103,10 @@ class Logits(_StandIn):
     scale: float = 1.0
     cap: float | None = None
 
+    def __post_init__(self) -> None:
+        # Any step with gradients off would have cut a tensor from its graph.
+        self.is_grad_enabled = self.is_grad_enabled and torch.is_grad_enabled()
+
     @staticmethod
     def refuse(operation: str) -> NoReturn:
         raise refusal(f"it applies {operation} to its logits, which needs all of them")
@@ -204,6 +208,7 @@ class Logits(_StandIn):
         if isinstance(other, Logits) and other.cap is None and other.shape == self.shape:
             hiddens = tuple(each * (other.scale / self.scale) for each in other.hiddens)
             total = replace(self, hiddens=self.hiddens + hiddens, weights=self.weights + other.weights)
+            total.is_grad_enabled = total.is_grad_enabled and other.is_grad_enabled
             bias = None if other.bias is None else other.bias * other.scale
         elif not self._has_a_value_a_class(other):
             self.refuse("a sum with something other than a bias for each class or a linear adapter")
@@ -247,7 +252,7 @@ class Logits(_StandIn):
 
     def _through(self, function: Callable[..., Any], target: Tensor, temperature: Any = 1.0, **options: Any) -> Any:
         if torch.is_grad_enabled() and not self.is_grad_enabled:
-            raise refusal("it runs its head with gradients off, and its loss with gradients on")
+            raise refusal("it makes its logits, or a part of them, with gradients off, and its loss with gradients on")
         hidden, weight = self._operands()
         options["temperature"] = temperature / (self.scale * (self.cap or 1.0))
         options["softcap"] = None if self.cap is None else 1 / self.scale

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from sumexp.transformers._forward import install, is_installed, language_model_in, uninstall
+from sumexp.transformers._forward import forget_if_displaced, install, is_installed, language_model_in, uninstall
 from sumexp.transformers._proof import prove
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,6 +20,7 @@ def patch(model: Model) -> Model:
         UnsupportedModelError: With the reason. The model stays as it was.
     """
     inner = language_model_in(model)
+    forget_if_displaced(inner)
     if not is_installed(inner):
         prove(inner)
         install(inner)

@@ -36,7 +36,9 @@ def prove(model: Any) -> None:
     # Without weights, or with kernels that wait for a GPU, a twin still shows what the model does to its logits.
     for make in (_sharing_weights, _without_weights) if has_weights else (_without_weights,):
         try:
-            return _compare(functools.partial(make, model))
+            # A compiled part would keep the stock copy's graph for the patched one.
+            with torch.compiler.set_stance("force_eager"):
+                return _compare(functools.partial(make, model))
         except _CannotRunError as error:
             failures.append(error)
     reason = f"a trial on {TOKENS} tokens with labels fails before any patch ({failures[0]})"
