@@ -71,7 +71,7 @@ TEST_F(HeadPlans, APlanTakesEachGradientOnceWithinTheWorkspace) {
       const std::int64_t sums = pass->sums_widely ? pass->slab * width * 4 : 0;
       ASSERT_LE(pass->buffer_bytes + sums + pass->tokens * problem.bytes.token, problem.workspace_bytes) << plan;
       if (pass->takes_weight && problem.sums_in_half && !pass->sums_widely) {
-        ASSERT_LE(problem.tokens, 7 * pass->tokens);
+        ASSERT_LE(problem.tokens, 8 * pass->tokens);
       }
       // The passing bytes of some rows never reach the rows that are held.
       const std::int64_t pitch = pitch_of(pass->classes);

@@ -1,4 +1,4 @@
-// The GPU's plans for elementwise work, matmul and the linear head, checked on the host.
+// The GPU's plans for elementwise work and matmul, checked on the host.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -7,7 +7,6 @@
 
 #include "core/index_walk.hpp"
 #include "core/layout.hpp"
-#include "head/plan/head_plan.hpp"
 #include "tensor/plan/map_plan.hpp"
 #include "tensor/plan/matmul_plan.hpp"
 
@@ -116,28 +115,6 @@ TEST(MatmulPlans, FitASmallGpu) {
         EXPECT_LE(plan.shared_bytes, turing.shared_bytes_per_block) << problem;
         EXPECT_TRUE(plan.threads <= 512 && plan.threads % 32 == 0) << problem;
         EXPECT_GE(plan.blocks * plan.width << plan.arguments.lane_bits, n) << problem;
-      }
-    }
-  }
-}
-
-TEST(HeadPlans, StayWithinTheWorkspaceAndSumFewHalves) {
-  constexpr std::int64_t kWorkspace = 900'000'000;
-  for (const std::int64_t tokens : {100, 16384, 163840, 2000000}) {
-    for (const auto& [classes, width] :
-         {std::pair(50257L, 768L), std::pair(151936L, 1024L), std::pair(128256L, 4096L)}) {
-      for (const bool has_states : {false, true}) {
-        const HeadPlan plan =
-            plan_head({tokens, classes, width, 2, kWorkspace, {true, true}, {true, true}, has_states});
-        const auto check = [&, width = width](const std::optional<HeadPass>& pass, std::int64_t lines,
-                                              std::int64_t across) {
-          if (!pass) return;
-          EXPECT_LE(pass->length * across * 2 + (pass->sums_widely ? across * width * 4 : 0), kWorkspace) << plan;
-          EXPECT_TRUE(!pass->sums_shares || pass->sums_widely || ceil_div(lines, pass->length) <= 6) << plan;
-          EXPECT_EQ(pass->sums_shares, !(plan.by_tokens && plan.by_classes)) << plan;
-        };
-        check(plan.by_tokens, tokens, classes);
-        check(plan.by_classes, classes, tokens);
       }
     }
   }

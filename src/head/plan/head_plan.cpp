@@ -11,8 +11,8 @@ namespace {
 
 // Summing n shares in a half multiplies its rounding error by sqrt((n + 1) / 2).
 constexpr std::int64_t kFewShares = 3;
-constexpr std::int64_t kMostShares = 7;
-// With fewer, a matmul spends more time on the float32 sums that it adds to than on its products.
+constexpr std::int64_t kMostShares = 8;
+// With fewer, a matmul spends more time on its weights, or on the float32 sums that it adds to, than on products.
 constexpr std::int64_t kFewestClasses = 2048;
 constexpr std::int64_t kFewestTokens = 768;
 
@@ -63,7 +63,7 @@ class Planner {
  private:
   // The passing bytes of the first rows lie where the later rows will be held. Those of the last need some more.
   [[nodiscard]] std::int64_t held_share(std::int64_t budget, std::int64_t classes) const {
-    return budget - std::min(budget / 8, kBandTokens * pitch_of(classes) * bytes_.passing);
+    return budget - std::min(budget / 4, kFewestTokens * pitch_of(classes) * bytes_.passing);
   }
 
   [[nodiscard]] HeadPass sized(std::int64_t tokens, std::int64_t classes, std::int64_t budget) const {
@@ -102,7 +102,8 @@ HeadPlan plan_head(const HeadProblem& problem) {
   const std::int64_t sum_bytes = problem.classes * problem.width * 4;
   if (sum_bytes <= budget / 2) return {planner.summing_widely(problem.classes), {}};
   if (problem.has_states && planner.is_accurate(blocks, kMostShares)) return {{}, blocks};
-  if (planner.is_accurate(rows, kMostShares)) return {rows, {}};
+  // Without passing bytes the gradient may come with factors, whose rounding counts as two shares.
+  if (planner.is_accurate(rows, problem.bytes.passing > 0 ? kMostShares : kMostShares - 2)) return {rows, {}};
   if (sum_bytes < budget) {
     const HeadPass widely = planner.summing_widely(problem.classes);
     if (widely.tokens >= kFewestTokens) return {widely, {}};

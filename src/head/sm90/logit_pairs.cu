@@ -6,6 +6,7 @@
 #include "head/sm90/tile_rows.cuh"
 #include "ops/distillation/math.hpp"
 #include "rows/cuda/device/state_merge.cuh"
+#include "runtime/cuda/async_copy.cuh"
 
 namespace sumexp::gpu {
 namespace {
@@ -36,11 +37,14 @@ struct Pairs {
       peaks[std::int64_t{tile.own_token()} * tiles + index] = {both[0], both[1]};
   }
 
-  // The keys of a packet of places from `first` on, with the cap's slope for the gradient.
+  // The keys of a packet of places from `first` on, with the cap's slope for the gradient. The lane's next is
+  // prefetched.
   __device__ __forceinline__ void decode(ops::Place<float> (&places)[kPacketPlaces], int token, int first,
                                          const FusedRows& rows, const ops::Scaling<float>& scaling) const {
     const auto load = [&](const TileOutput<Float16>& plane) {
-      const uint4 packet = __ldcs(reinterpret_cast<const uint4*>(plane.data + token * plane.pitch + first));
+      const auto* const address = reinterpret_cast<const uint4*>(plane.data + token * plane.pitch + first);
+      if (first + 32 * kPacketPlaces < plane.classes) prefetch_line(reinterpret_cast<const std::byte*>(address + 32));
+      const uint4 packet = __ldcs(address);
       return std::bit_cast<std::array<Float16, kPacketPlaces>>(packet);
     };
     const auto highers = load(higher);
@@ -145,12 +149,16 @@ struct DivergenceEpilogue {
     for (int row = 0; row < kQuad; ++row) {
       if (rows.constants.caps[1].inverse != 0) cap_row(tile, 0, 1);
       const ops::Scaling<float> scaling = records[row].scaling();
-      State state = State::empty();
-      state.peaks()[0] = peak_of(records[row].highest_of_p, scaling);
-      state.peaks()[1] = peak_of(highest_in(tile, 0), scaling);
+      State state = {};
+      const float2 highest = {ops::finite_peak(fmaxf(records[row].highest_of_p, -FLT_MAX)),
+                              ops::finite_peak(fmaxf(highest_in(tile, 0), -FLT_MAX))};
+      // Folded as scores under peaks of 0, the places need no scale of their own.
 #pragma unroll
-      for (int box = 0; box < LogitTile::kBoxes; ++box) fold_box(tile, row, box, state, scaling);
+      for (int box = 0; box < LogitTile::kBoxes; ++box) fold_box(tile, row, box, state, highest, scaling.slope());
       add_across_quad(state);
+      state.peaks()[0] = peak_of(highest.x, scaling);
+      state.peaks()[1] = peak_of(highest.y, scaling);
+      state.sums()[Op::kCross] *= ops::reciprocal(scaling.scale);
       if (row == LogitTile::own_row()) {
         ops::merge(records[row].state, state, scaling);
         pairs.write_peaks(tile, state.peaks());
@@ -163,8 +171,9 @@ struct DivergenceEpilogue {
     }
   }
 
-  __device__ __forceinline__ void fold_box(const LogitTile& tile, int row, int box, State& state,
-                                           const ops::Scaling<float>& scaling) const {
+  __device__ __forceinline__ void fold_box(const LogitTile& tile, int row, int box, State& state, float2 highest,
+                                           float slope) const {
+    constexpr ops::Scaling<float> kUnit{1, 1, static_cast<float>(ops::kLog2E)};
     constexpr int kPackets = LogitTile::kBoxPlaces / 4;
     const int offset = box * kPackets * kTileThreads;
     Box<Float16> highers;
@@ -176,10 +185,10 @@ struct DivergenceEpilogue {
       float2 codes[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        const float of_q = tile.at(0, box * LogitTile::kBoxPlaces + 4 * packet + i);
         ops::Place<float> place{
-            .key = of_p[i], .first = tile.at(0, box * LogitTile::kBoxPlaces + 4 * packet + i), .has_exact_gaps = true};
-        ops::apply_gain<kHeads>(place, scaling);
-        ops::weigh(place, state, scaling);
+            .key = (of_p[i] - highest.x) * slope, .first = (of_q - highest.y) * slope, .has_exact_gaps = true};
+        ops::weigh(place, state, kUnit);
         Op::fold(state.sums(), place, rows.constants);
         codes[i] = Pairs::encode(place);
       }
