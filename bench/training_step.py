@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, GPT2Config
 import sumexp.torch
 
 STEPS = 12
-HEADINGS = f"{'ms':>8}{'peak GB':>10}{'last loss':>12}"
+HEADINGS = f"{'ms':>8}{'peak GB':>10}{'step GB':>10}{'last loss':>12}"
 
 
 def time_steps(model: torch.nn.Module, take_loss: Callable[[], torch.Tensor]) -> str:
@@ -29,7 +29,8 @@ def time_steps(model: torch.nn.Module, take_loss: Callable[[], torch.Tensor]) ->
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated() / 1e9
-    return f"{statistics.median(seconds[3:]) * 1e3:8.1f}{peak:10.2f}{loss.item():12.4f}"
+    of_step = peak - torch.cuda.memory_allocated() / 1e9  # beyond the weights and the optimizer's state
+    return f"{statistics.median(seconds[3:]) * 1e3:8.1f}{peak:10.2f}{of_step:10.2f}{loss.item():12.4f}"
 
 
 def measure(context: Callable[[], contextlib.AbstractContextManager[object]], batch: int, length: int) -> str:

@@ -165,6 +165,13 @@ def output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_hooks.values(), *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
 
 
+def as_parameter_of_type(kind: type, data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Without that type's constructor, which may quantise. A type that wraps other tensors is `data`'s already."""
+    if type(data) is not torch.Tensor:
+        return data.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
 def expose_tensors_of(dataclass: type) -> None:
     """Lets PyTorch's walks over nested values look inside it."""
     torch.utils._pytree.register_dataclass(dataclass)

@@ -1,12 +1,14 @@
 """A patched model gives the stock loss and gradients, and is otherwise the model that it was."""
 
 import copy
+import gc
 import inspect
 import math
 import pickle
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -39,6 +41,39 @@ def test_no_tensor_has_the_shape_of_the_logits():
         with Shapes() as shapes:
             step(model, batch())
         assert bool(shapes.seen & {(2, 9, VOCABULARY), (18, VOCABULARY)}) == holds_logits
+
+
+def test_the_trial_keeps_no_weight_alive():
+    model = tiny()
+    storage = weakref.ref(model.lm_head.weight.untyped_storage())
+    gc.disable()
+    try:
+        patch(model).bfloat16()
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+class Quantised(torch.nn.Parameter):
+    pass
+
+
+class TakesItsScale(torch.nn.Linear):
+    """As an 8-bit layer of bitsandbytes does in its first call."""
+
+    def forward(self, x):
+        if self.weight.scale is not None:
+            self.scale, self.weight.scale = self.weight.scale, None
+        return super().forward(x) * getattr(self, "scale", 1)
+
+
+def test_the_trial_leaves_a_quantised_body_as_it_was():
+    model = tiny()
+    layer = model.model.layers[0].mlp.up_proj
+    layer.__class__, layer.weight = TakesItsScale, Quantised(layer.weight.detach(), requires_grad=False)
+    layer.weight.scale = 3.0
+    patch(model)
+    assert layer.weight.scale == 3.0
 
 
 def test_a_head_of_zeros():

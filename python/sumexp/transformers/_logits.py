@@ -17,8 +17,10 @@ from torch import Tensor
 
 import sumexp
 from sumexp import _torch_private as private
+from sumexp._linear_head import DEFAULT_WORKSPACE_BYTES
 from sumexp.transformers._errors import refusal
 
+CHUNKS = 5
 WIDTH_MULTIPLE = 8  # cuBLAS is several times slower on rows that are not aligned to 16 bytes
 TENSOR_ATTRIBUTES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
 
@@ -232,12 +234,18 @@ class Logits(_StandIn):
         """As `F.cross_entropy`, whose other options sumexp has under the same names."""
         if self.ndim != 2 or target.is_floating_point() or any(x is not None for x in (weight, size_average, reduce)):
             self.refuse("a cross-entropy with class weights, with probabilities, or over another axis than the last")
+        # The loss comes at the peak of a step's memory, and is as quick in a few chunks as in one.
+        logit_bytes = self.shape[0] * self.shape[1] * (self.autocast or self.weights[0].dtype).itemsize
+        options["workspace_bytes"] = min(
+            max(logit_bytes // CHUNKS, DEFAULT_WORKSPACE_BYTES // 2), DEFAULT_WORKSPACE_BYTES
+        )
         loss: Tensor = self._through(sumexp.linear_cross_entropy, target, **options)
         dtype = torch.promote_types(self.dtype, torch.float32) if autocast_dtype(self.device) else self.dtype
         return loss.to(self.device, dtype)
 
     def token_logprobs(self, target: Tensor, temperature: Any, return_entropy: bool) -> Any:
-        return self._through(sumexp.linear_token_logprobs, target, temperature, return_entropy=return_entropy)
+        found = self._through(sumexp.linear_token_logprobs, target, temperature, return_entropy=return_entropy)
+        return tuple(each.to(self.device) for each in found) if return_entropy else found.to(self.device)
 
     def computed(self) -> Tensor:
         hidden, weight = self._operands()

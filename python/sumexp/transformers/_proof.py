@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from sumexp import _torch_private as private
 from sumexp.transformers._errors import UnsupportedModelError, refusal
-from sumexp.transformers._forward import install
+from sumexp.transformers._forward import install, uninstall
 from sumexp.transformers._head import objection_to_head, output_layers, storage_address
 from sumexp.transformers._logits import autocast_dtype
 
@@ -32,7 +32,7 @@ def prove(model: Any) -> None:
     if objection := objection_to_head(model):
         raise refusal(objection)
     has_weights = not any(each.is_meta or hasattr(each, "device_mesh") for each in model.parameters())
-    failures = []
+    failures: list[str] = []  # an exception would keep its copy of the model
     # Without weights, or with kernels that wait for a GPU, a twin still shows what the model does to its logits.
     for make in (_sharing_weights, _without_weights) if has_weights else (_without_weights,):
         try:
@@ -40,10 +40,10 @@ def prove(model: Any) -> None:
             with torch.compiler.set_stance("force_eager"):
                 return _compare(functools.partial(make, model))
         except _CannotRunError as error:
-            failures.append(error)
+            failures.append(str(error))
     reason = f"a trial on {TOKENS} tokens with labels fails before any patch ({failures[0]})"
     if has_weights:
-        raise refusal(reason) from failures[0]
+        raise refusal(reason)
     warnings.warn(f"sumexp.transformers: {reason}, so any refusal will come from the first step", stacklevel=3)
     return None
 
@@ -53,12 +53,18 @@ def _large_buffers(model: nn.Module) -> list[Tensor]:
     return [each for each in model.buffers() if each.numel() > LARGEST_COPIED_BUFFER]
 
 
+def _alias(parameter: nn.Parameter, learns: bool) -> Tensor:
+    """Another parameter on the same memory. A quantised layer changes its parameter's attributes as it runs."""
+    alias = private.as_parameter_of_type(type(parameter), parameter.detach(), learns)
+    vars(alias).update({name: x if isinstance(x, Tensor) else copy.copy(x) for name, x in vars(parameter).items()})
+    return alias
+
+
 def _sharing_weights(model: Any) -> Any:
     """A copy with its own modes, settings, buffers and gradients. Only its head learns."""
     learned = {id(each) for each in model.get_output_embeddings().parameters() if each.requires_grad}
     shared: dict[int, Any] = {id(each): each for each in _large_buffers(model)}
-    for each in model.parameters():
-        shared[id(each)] = nn.Parameter(each.detach(), id(each) in learned) if type(each) is nn.Parameter else each
+    shared |= {id(each): _alias(each, id(each) in learned) for each in model.parameters()}
     twin = copy.deepcopy(model, shared)
     if inspect.isfunction(vars(twin).get("forward")):  # a closure, which would run the original
         del twin.forward
@@ -132,7 +138,10 @@ def _trial(make: Callable[[], Any], is_patched: bool) -> tuple[dict[str, Tensor]
     # transformers skips its checks of values for fake tensors, but not for meta ones.
     with torch.random.fork_rng(gpus), private.fake_tensor_mode() if weight.is_meta else _ReadOnly(model):
         tokens = torch.arange(3, 3 + TOKENS, device=model.device)[None] % weight.shape[0]
-        outputs = model(input_ids=tokens, labels=tokens.clone())
+        try:
+            outputs = model(input_ids=tokens, labels=tokens.clone())
+        finally:
+            uninstall(model)  # or the copy would refer to itself, and keep the weights that it shares
     loss = outputs.get("loss") if isinstance(outputs, dict) else outputs[0]
     if not isinstance(loss, Tensor) or loss.ndim != 0:
         raise refusal("it returns no loss for `labels`")

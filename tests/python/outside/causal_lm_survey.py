@@ -169,7 +169,7 @@ def main():
         counts[outcome] += 1
         print(f"{model_type:<28}{outcome:<11}{reason}", flush=True)
     print(f"transformers {transformers.__version__}:", ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
-    return int(counts["differs"] > 0 or counts["served"] < 9 * counts["refused"])
+    return int(counts["differs"] > 0 or counts["served"] < max(9 * counts["refused"], 1))
 
 
 if __name__ == "__main__":
