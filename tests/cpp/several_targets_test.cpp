@@ -206,8 +206,14 @@ TEST_P(SeveralTargets, HeadAgreesWithItsLogits) {
     other.shard = Shard{0, 40};
     const Tensor others = token_logprobs_state(logits.slice(-1, {0, 15}), target, other);
     const auto gather = [&](const Tensor& own) {
-      Tensor both = empty({2, 21, own.shape()[1]}, own.dtype(), device());
-      copy(reshape(others, own.shape()), both.select(0, 0));
+      Tensor both = empty({2, own.shape()[0], own.shape()[1]}, own.dtype(), device());
+      // The head leaves out the tokens whose targets are all ignored, unless it gives them all a place.
+      const std::vector<std::int64_t> indices = to_vector<std::int64_t>(target);
+      for (std::int64_t token = 0, row = 0; token < 21; ++token) {
+        const auto first = indices.begin() + token * count;
+        if (own.shape()[0] < 21 && std::count(first, first + count, -100) == count) continue;
+        copy(reshape(others, {21, -1}).select(0, token), both.select(0, 0).select(0, row++));
+      }
       copy(own, both.select(0, 1));
       return both;
     };
