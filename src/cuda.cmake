@@ -6,7 +6,7 @@ set_source_files_properties(runtime/cuda/inventory.cpp PROPERTIES
   COMPILE_DEFINITIONS SUMEXP_CUDA_ARCHITECTURES="${architectures}")
 
 foreach(op Softmax LogSoftmax SoftmaxBackward LogSoftmaxBackward LogSumExp CrossEntropy SoftCrossEntropy
-           MaskedSoftCrossEntropy TokenEntropy KlDivergence JensenShannon Sum)
+           MaskedSoftCrossEntropy TokenEntropy TokenMoments KlDivergence JensenShannon Sum)
   foreach(kinds "lanes" "looping;narrow;direct;stream")
     list(GET kinds 0 first)
     list(TRANSFORM kinds REPLACE ".+" "SUMEXP_INSTANTIATE_ROW_KERNELS(${op}, \\0)")

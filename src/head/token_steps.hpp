@@ -56,7 +56,7 @@ struct RowCopy {
 template <class T>
 struct TemperatureGradient {
   SUMEXP_INLINE void operator()(std::int64_t token) const {
-    using Op = ops::TokenEntropy;
+    using Op = ops::TokenMoments;
     const TokenRow row{rows, token};
     const ops::RowInputs<T> inputs = ops::read_inputs(row, {0, 0, 0, false}, rows.settings, constants);
     const ops::State<Op, T>& state = states.template of<Op>(token);

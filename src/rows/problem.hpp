@@ -20,6 +20,7 @@ enum class RowOp : std::uint8_t {
   soft_cross_entropy,
   masked_soft_cross_entropy,
   token_entropy,
+  token_moments,
   kl_divergence,
   jensen_shannon,
   sum,

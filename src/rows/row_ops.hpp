@@ -24,6 +24,7 @@ SUMEXP_INLINE decltype(auto) visit(RowOp op, Visitor&& visitor) {
     case RowOp::soft_cross_entropy: return visitor(SoftCrossEntropy{});
     case RowOp::masked_soft_cross_entropy: return visitor(MaskedSoftCrossEntropy{});
     case RowOp::token_entropy: return visitor(TokenEntropy{});
+    case RowOp::token_moments: return visitor(TokenMoments{});
     case RowOp::kl_divergence: return visitor(KlDivergence{});
     case RowOp::jensen_shannon: return visitor(JensenShannon{});
     default: return visitor(Sum{});

@@ -6,11 +6,14 @@
 namespace sumexp::gpu {
 namespace {
 
-// Calls `visitor(Op{}, Half{})`.
-template <class Visitor>
+// Calls `visitor(Op{}, Half{})`. The moments are only folded.
+template <bool kFolds, class Visitor>
 void visit_kernel(RowOp op, DType dtype, Visitor&& visitor) {
   const auto with_op = [&](auto half) {
     if (op == RowOp::cross_entropy) return visitor(ops::CrossEntropy{}, half);
+    if constexpr (kFolds) {
+      if (op == RowOp::token_moments) return visitor(ops::TokenMoments{}, half);
+    }
     op == RowOp::token_entropy ? visitor(ops::TokenEntropy{}, half) : visitor(ops::SoftCrossEntropy{}, half);
   };
   dtype == DType::float16 ? with_op(Float16{}) : with_op(BFloat16{});
@@ -22,7 +25,7 @@ void emit(const FusedLogits& logits, RowOp op, const View& states, const View& g
           const Context& context) {
   const MatmulLaunch launch(logits, nullptr, context);
   note_use({states.data(), gradient.data()}, context.stream);
-  visit_kernel(op, gradient.dtype(), [&]<class Op, class Half>(Op, Half) {
+  visit_kernel<false>(op, gradient.dtype(), [&]<class Op, class Half>(Op, Half) {
     const EmitEpilogue<Op, Half> epilogue{
         {}, rows_of(logits), TokenStates<float>(states), TileOutput<Half>(gradient), wanted_bands};
     launch.run<Half>(epilogue);
@@ -90,7 +93,7 @@ Tensor fold_logits(const FusedLogits& logits, RowOp op, const std::optional<Expo
                    const Context& context) {
   const MatmulLaunch launch(logits, nullptr, context);
   std::optional<Tensor> parts;
-  visit_kernel(op, logits.hidden.dtype(), [&]<class Op, class Half>(Op, Half) {
+  visit_kernel<true>(op, logits.hidden.dtype(), [&]<class Op, class Half>(Op, Half) {
     using State = ops::State<Op, float>;
     parts = launch.part_states(State::kFields);
     auto* const states = static_cast<State*>(parts->data());

@@ -24,6 +24,7 @@ template <class Loss>
 Loss TokenLoss<Loss>::over(const HeadChunk& chunk, const Slice& fields) const {
   Loss loss{chunk.logits, part(target_, chunk), options_};
   if (temperature_) loss.options.temperature = part(*temperature_, chunk);
+  if constexpr (requires { loss.keeps_moments; }) loss.keeps_moments = keeps_moments_;
   loss.options.shard = chunk.shard;
   if (chunk.shard && chunk.shard->states) loss.options.shard->states = chunk.shard->states->slice(-1, fields);
   return loss;
@@ -92,17 +93,17 @@ HeadCrossEntropy::HeadCrossEntropy(const KeptTokens& tokens, const HeadShard& sh
   options_.reduction = Reduction::none;
   options_.normalizer.reset();
   // The state of a plain cross-entropy is the start of the moments. That of a smoothed one follows them.
-  const int first = keeps_moments && op_ != RowOp::cross_entropy ? ops::state_fields(RowOp::token_entropy) : 0;
+  const int first = keeps_moments && op_ != RowOp::cross_entropy ? ops::state_fields(RowOp::token_moments) : 0;
   own_fields_ = {first, first + ops::state_fields(op_)};
 }
 
 std::int64_t HeadCrossEntropy::state_fields() const {
-  return std::max<std::int64_t>(own_fields_.stop.value(), keeps_moments_ ? ops::state_fields(RowOp::token_entropy) : 0);
+  return std::max<std::int64_t>(own_fields_.stop.value(), keeps_moments_ ? ops::state_fields(RowOp::token_moments) : 0);
 }
 
 std::optional<HeadLoss::RowOps> HeadCrossEntropy::row_ops() const {
   if (own_fields_.start > 0) return std::nullopt;
-  return RowOps{keeps_moments_ ? RowOp::token_entropy : op_, op_};
+  return RowOps{keeps_moments_ ? RowOp::token_moments : op_, op_};
 }
 
 Tensor HeadCrossEntropy::states(const HeadChunk& chunk) const {
@@ -110,7 +111,7 @@ Tensor HeadCrossEntropy::states(const HeadChunk& chunk) const {
   if (const std::optional<RowOps> one = row_ops()) return states_of(one->fold);
   const Context& context = tokens_.context();
   Tensor both = empty({chunk.logits.shape()[0], state_fields()}, chunk.logits.dtype(), chunk.logits.device(), context);
-  copy_elements(states_of(RowOp::token_entropy), both.slice(1, {0, own_fields_.start}), context);
+  copy_elements(states_of(RowOp::token_moments), both.slice(1, {0, own_fields_.start}), context);
   copy_elements(states_of(op_), both.slice(1, own_fields_), context);
   return both;
 }
@@ -121,29 +122,22 @@ void HeadCrossEntropy::finish(const HeadChunk& chunk, bool with_values, const st
   run(call, chunk, with_values, gradient);
 }
 
-HeadLogprobs::HeadLogprobs(const KeptTokens& tokens, const HeadShard& shard, const View& target,
-                           const LogprobOptions& options, bool keeps_moments)
-    : TokenLoss(tokens, shard, target, options, keeps_moments),
-      op_(options.return_entropy || keeps_moments ? RowOp::token_entropy : RowOp::cross_entropy) {
-  options_.return_entropy = op_ == RowOp::token_entropy;
-}
-
 std::int64_t HeadLogprobs::state_fields() const {
-  return ops::state_fields(op_) + (has_several_targets() ? target_.shape()[1] : 0);
+  return ops::state_fields(op()) + (has_several_targets() ? target_.shape()[1] : 0);
 }
 
 std::optional<HeadLoss::RowOps> HeadLogprobs::row_ops() const {
   if (has_several_targets()) return std::nullopt;
-  return RowOps{op_, entropy_upstream ? op_ : RowOp::cross_entropy};
+  return RowOps{op(), entropy_upstream ? RowOp::token_entropy : RowOp::cross_entropy};
 }
 
 Tensor HeadLogprobs::states(const HeadChunk& chunk) const {
   if (!has_several_targets()) return whole_states(row_call(chunk), {}, shard_.gather);
   Logprobs loss = over(chunk);
-  Tensor own = token_logprobs_state(loss.logits, loss.target, loss.options, tokens_.context());
+  Tensor own = loss.state(false, tokens_.context());
   if (!shard_.gather) return own;
   loss.options.shard.value().states = shard_.gather(own);
-  return merge_token_logprobs_states(loss.logits, loss.target, loss.options, tokens_.context());
+  return loss.state(true, tokens_.context());
 }
 
 void HeadLogprobs::finish(const HeadChunk& chunk, bool with_values, const std::optional<View>& gradient) const {

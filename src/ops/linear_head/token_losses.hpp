@@ -14,7 +14,7 @@ class TokenLoss : public HeadLoss {
  public:
   using Options = decltype(Loss::options);
 
-  // `target` is that of the kept tokens. With `keeps_moments`, the states start with those of ops::TokenEntropy.
+  // `target` is that of the kept tokens. With `keeps_moments`, the states start with those of ops::TokenMoments.
   TokenLoss(const KeptTokens& tokens, HeadShard shard, View target, const Options& options, bool keeps_moments);
 
   [[nodiscard]] RowCall row_call(const HeadChunk& chunk) const override;
@@ -55,8 +55,7 @@ class HeadCrossEntropy : public TokenLoss<CrossEntropy> {
 
 class HeadLogprobs : public TokenLoss<Logprobs> {
  public:
-  HeadLogprobs(const KeptTokens& tokens, const HeadShard& shard, const View& target, const LogprobOptions& options,
-               bool keeps_moments);
+  using TokenLoss::TokenLoss;
 
   [[nodiscard]] std::int64_t state_fields() const override;
   [[nodiscard]] Tensor states(const HeadChunk& chunk) const override;
@@ -64,9 +63,8 @@ class HeadLogprobs : public TokenLoss<Logprobs> {
   [[nodiscard]] std::optional<RowOps> row_ops() const override;
 
  private:
+  [[nodiscard]] RowOp op() const { return logprobs_op(options_, keeps_moments_); }
   [[nodiscard]] bool has_several_targets() const { return target_.rank() == 2; }
-
-  RowOp op_;
 };
 
 }  // namespace sumexp

@@ -10,10 +10,6 @@ namespace {
 
 using namespace table;
 
-RowOp op_for(const LogprobOptions& options) {
-  return options.return_entropy ? RowOp::token_entropy : RowOp::cross_entropy;
-}
-
 struct Backward : Logprobs {
   static constexpr Traits kTraits{"token_logprobs_backward"};
   View grad = unset();
@@ -62,7 +58,7 @@ void Logprobs::list(const Visitor& each) {
 }
 
 ClassCall Logprobs::check(const Context& context, bool needs_states) const {
-  ClassCall call(op_for(options), logits, options, context);
+  ClassCall call(logprobs_op(options, keeps_moments), logits, options, context);
   call.settings().result_sign = -1;
   if (!has_several_targets()) {
     call.read_targets(target);
@@ -104,7 +100,7 @@ void Logprobs::run(ClassCall& call, Results& results) const {
 
 std::int64_t Logprobs::state_fields() const {
   const std::int64_t picked = has_several_targets() ? target.shape()[checked_axis(options.axis, target.rank())] : 0;
-  return ops::state_fields(op_for(options)) + picked;
+  return ops::state_fields(logprobs_op(options, keeps_moments)) + picked;
 }
 
 void Logprobs::take_state(ClassCall& call, const View& state, bool merges) const {
@@ -112,6 +108,8 @@ void Logprobs::take_state(ClassCall& call, const View& state, bool merges) const
   call.write_rows(kStatesOut, state);
   call.run();
 }
+
+Tensor Logprobs::state(bool merges, const Context& context) const { return call(State{*this, merges}, context)[0]; }
 
 TokenLogprobs token_logprobs(const View& logits, const View& target, const LogprobOptions& options,
                              const Context& context) {
@@ -127,12 +125,12 @@ Tensor token_logprobs_backward(const View& logp_grad, const std::optional<View>&
 
 Tensor token_logprobs_state(const View& logits, const View& target, const LogprobOptions& options,
                             const Context& context) {
-  return call(State{{logits, target, options}}, context)[0];
+  return Logprobs{logits, target, options}.state(false, context);
 }
 
 Tensor merge_token_logprobs_states(const View& logits, const View& target, const LogprobOptions& options,
                                    const Context& context) {
-  return call(State{{logits, target, options}, true}, context)[0];
+  return Logprobs{logits, target, options}.state(true, context);
 }
 
 void token_logprobs(const View& logits, const View& target, const View& out, const LogprobOptions& options,

@@ -6,11 +6,12 @@
 namespace sumexp::ops {
 
 // The target's log-probability and the row's entropy. Emits the gradient through both. Its state starts with
-// CrossEntropy's.
-struct TokenEntropy : RowOpDefaults {
+// CrossEntropy's. The gradient of a temperature also needs the scores' variance, which would slow other calls by 16%.
+template <bool kWithVariance>
+struct EntropyOp : RowOpDefaults {
   static constexpr int kMoment = kPickedSum + 1;     // the sum of weight * gap
-  static constexpr int kSecondMoment = kMoment + 1;  // of weight * gap^2, for the gradient of a temperature
-  static constexpr int kSums = kSecondMoment + 1;
+  static constexpr int kSecondMoment = kMoment + 1;  // of weight * gap^2
+  static constexpr int kSums = (kWithVariance ? kSecondMoment : kMoment) + 1;
   static constexpr int kResults = 2;
   static constexpr bool kHasTarget = true;
   static constexpr bool kPicks = true;
@@ -34,7 +35,7 @@ struct TokenEntropy : RowOpDefaults {
     SplitTotal::fold(sums, place);
     const V gap = finite(place.gap[0]);
     sums[kMoment] = fma(place.weight[0], gap, sums[kMoment]);
-    sums[kSecondMoment] = fma(place.weight[0] * gap, gap, sums[kSecondMoment]);
+    if constexpr (kWithVariance) sums[kSecondMoment] = fma(place.weight[0] * gap, gap, sums[kSecondMoment]);
   }
 
   template <class V>
@@ -43,12 +44,13 @@ struct TokenEntropy : RowOpDefaults {
     const V gap = finite(drop.gap);
     const V shrunk = sums[kMoment] * drop.weight;
     sums[kMoment] = fma(SplitTotal::total(sums), drop.weight * gap, shrunk);
-    sums[kSecondMoment] = fma(sums[kMoment] + shrunk, gap, sums[kSecondMoment] * drop.weight);
+    if constexpr (kWithVariance)
+      sums[kSecondMoment] = fma(sums[kMoment] + shrunk, gap, sums[kSecondMoment] * drop.weight);
     SplitTotal::rebase(sums, drop);
   }
 
   template <class V>
-  SUMEXP_INLINE static Row<V> finish(const State<TokenEntropy, V>& state, const RowInputs<V>& inputs,
+  SUMEXP_INLINE static Row<V> finish(const State<EntropyOp, V>& state, const RowInputs<V>& inputs,
                                      const Constants<V>& constants) {
     const V scale = inputs.scaling.scale;
     const auto [inverse, log_total, logsumexp, no_sink] = normalizer_of(state, inputs, constants);
@@ -72,5 +74,8 @@ struct TokenEntropy : RowOpDefaults {
     return row.target.join(spread, place) * place.cap_slope;
   }
 };
+
+using TokenEntropy = EntropyOp<false>;
+using TokenMoments = EntropyOp<true>;
 
 }  // namespace sumexp::ops
